@@ -1,0 +1,42 @@
+"""Audio as it travels from an engine to the rewards and the run folder."""
+
+import io
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+import soundfile
+from numpy.typing import NDArray
+
+from runtime.errors import AntiphonError
+
+Waveform = NDArray[np.float32]
+
+
+class InvalidAudioError(AntiphonError, ValueError):
+    """The bytes are not playable audio."""
+
+
+@dataclass(frozen=True)
+class Audio:
+    """The bytes of one audio file. Engines write 16-bit mono WAV."""
+
+    data: bytes = field(repr=False)
+
+    @classmethod
+    def from_waveform(cls, waveform: Waveform, rate: int) -> Self:
+        """Encodes mono samples in [-1, 1]. Non-finite samples give a clip of no frames."""
+        playable = waveform if np.isfinite(waveform).all() else waveform[:0]
+        file = io.BytesIO()
+        soundfile.write(file, playable.clip(-1, 1), rate, format="WAV", subtype="PCM_16")
+        return cls(file.getvalue())
+
+    def waveform(self) -> tuple[Waveform, int]:
+        """Returns mono samples and their rate."""
+        try:
+            channels, rate = soundfile.read(io.BytesIO(self.data), dtype="float32", always_2d=True)
+        except soundfile.LibsndfileError as error:
+            raise InvalidAudioError(f"not an audio file: {error.error_string}") from None
+        if not np.isfinite(channels).all():
+            raise InvalidAudioError("the audio holds non-finite samples")
+        return channels.mean(axis=1), rate

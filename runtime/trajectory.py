@@ -1,0 +1,124 @@
+"""What a policy did: the types that travel from the engine, through the ledger, to the trainer."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runtime.audio import Audio
+from runtime.errors import TrajectoryError
+
+Row = Mapping[str, Any]
+Ids = NDArray[np.int32]
+Mask = NDArray[np.bool_]
+Floats = NDArray[np.float32]
+
+
+class Version(NamedTuple):
+    """Weights after `step` training steps, published by the run's `incarnation`-th start."""
+
+    incarnation: int
+    step: int
+
+
+class Stop(StrEnum):
+    FINISHED = "finished"
+    TRUNCATED = "truncated"
+
+
+@dataclass(frozen=True)
+class Prompt:
+    id: int
+    """The row's position in its file, from 0."""
+    row: Row
+    tokens: Ids
+    """Tokenised once, so the engine and the trainer condition on the same ids."""
+
+
+@dataclass(frozen=True)
+class Output:
+    """Actions rendered for people and rewards."""
+
+    text: str | None = None
+    audio: Audio | None = None
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """One sample of L steps. A step is a row of Q cells; text has one cell."""
+
+    actions: Ids
+    """[L, Q]. Complete rows, forced cells included."""
+    mask: Mask
+    """[L, Q]. The cells that the policy sampled."""
+    logprobs: Floats
+    """[L]. The sampler's log-probability of each row: the sum over its sampled cells."""
+    versions: Ids
+    """[L, 2]. The `Version` of the weights that sampled each row."""
+    stop: Stop
+    output: Output = Output()
+
+    def __post_init__(self) -> None:
+        if self.actions.ndim != 2 or not self.actions.size:
+            raise TrajectoryError(f"actions must be [steps, cells], not {list(self.actions.shape)}")
+        steps = len(self.actions)
+        for name, array, dtype, shape in (
+            ("actions", self.actions, np.int32, self.actions.shape),
+            ("mask", self.mask, np.bool_, self.actions.shape),
+            ("logprobs", self.logprobs, np.float32, (steps,)),
+            ("versions", self.versions, np.int32, (steps, 2)),
+        ):
+            if array.dtype != dtype or array.shape != shape:
+                raise TrajectoryError(
+                    f"{name} must be {np.dtype(dtype)} {list(shape)}, "
+                    f"not {array.dtype} {list(array.shape)}"
+                )
+        if not (np.isfinite(self.logprobs) & (self.logprobs <= _ROUNDING)).all():
+            raise TrajectoryError("log-probabilities must be finite and at most 0")
+
+    def __len__(self) -> int:
+        return len(self.actions)
+
+    def check_actions(self, cells: int, choices: int) -> None:
+        """Refuses actions that a model with this action space cannot have taken."""
+        if self.actions.shape[1] != cells:
+            raise TrajectoryError(f"a step has {self.actions.shape[1]} cells, not {cells}")
+        if self.actions.min() < 0 or self.actions.max() >= choices:
+            raise TrajectoryError(f"an action lies outside 0 to {choices - 1}")
+
+
+_ROUNDING = 1e-3
+
+
+def versions_of(version: Version, steps: int) -> Ids:
+    return np.tile(np.array(version, np.int32), (steps, 1))
+
+
+@dataclass(frozen=True)
+class Score:
+    """A reward's verdict. `reward` is None when the scorer failed, and `failure` says why."""
+
+    reward: float | None
+    failure: str | None = None
+    details: Mapping[str, float | str] = field(default_factory=dict)
+    """Logged with the sample; numbers are also averaged into the step's metrics."""
+
+
+@dataclass(frozen=True)
+class Group:
+    """The scored samples of one prompt, drawn as the `slot`-th prompt of `step`."""
+
+    step: int
+    slot: int
+    prompt: Prompt
+    samples: tuple[Trajectory, ...]
+    scores: tuple[Score, ...]
+
+    @property
+    def weight_steps(self) -> tuple[int, int]:
+        """The oldest and the newest weights that sampled any step of the group."""
+        steps = np.concatenate([sample.versions[:, 1] for sample in self.samples])
+        return int(steps.min()), int(steps.max())
