@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import (
-    DacConfig,
     HiggsAudioV2TokenizerConfig,
     HiggsAudioV2TokenizerModel,
     MimiModel,
