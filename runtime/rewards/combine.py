@@ -1,0 +1,28 @@
+"""Joins several rewards' scores into one per sample."""
+
+from collections.abc import Sequence
+
+from runtime.rewards.settings import RewardSettings
+from runtime.trajectory import Score
+
+
+def combine(settings: Sequence[RewardSettings], scores: Sequence[Sequence[Score]]) -> list[Score]:
+    """Sums `scores[reward][sample]` over the rewards, weighted. One failed part fails the sample.
+
+    Details hold each part's unweighted reward as `name`, and its own details as `name/key`.
+    """
+    return [_combine_parts(settings, parts) for parts in zip(*scores, strict=True)]
+
+
+def _combine_parts(settings: Sequence[RewardSettings], parts: Sequence[Score]) -> Score:
+    total = 0.0
+    failures = []
+    details: dict[str, float | str] = {}
+    for reward, part in zip(settings, parts, strict=True):
+        if part.reward is None:
+            failures.append(f"{reward.name}: {part.failure}")
+        else:
+            total += reward.weight * part.reward
+            details[reward.name] = part.reward
+        details |= {f"{reward.name}/{key}": value for key, value in part.details.items()}
+    return Score(None, "; ".join(failures), details) if failures else Score(total, None, details)

@@ -1,0 +1,153 @@
+"""The kinds of reward that a recipe may list. Only `build` imports torch or transformers."""
+
+import json
+from abc import abstractmethod
+from functools import partial
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from runtime.batching import Batcher
+from runtime.errors import RewardError
+from runtime.models import model_folder
+from runtime.rewards.asr import AsrReward, isolate_failures
+from runtime.rewards.base import Reward
+from runtime.rewards.error_rate import Script
+from runtime.rewards.exact_match import ExactMatchReward, answer_of
+from runtime.rewards.function import FunctionReward, load_function
+from runtime.rewards.languages import language_code
+from runtime.section import Section
+from runtime.trajectory import Row
+
+
+class _Common(Section):
+    needs: ClassVar[Literal["text", "audio"] | None] = None
+    """What the policy must produce for this reward."""
+    uses_model: ClassVar[bool] = False
+
+    name: str
+    """What the reward is called in the logs."""
+    weight: float = 1.0
+    """Its factor in a sample's total reward."""
+    timeout: PositiveFloat = 300
+    """Seconds after which scoring counts as failed."""
+    concurrency: PositiveInt = 32
+    """Groups scored at a time."""
+    queue: NonNegativeInt = 256
+    """Groups that may wait for their turn."""
+
+    def check_row(self, prompt: str | list[dict[str, Any]], row: Row) -> None:
+        """Raises `DataError` for a row that this reward cannot score."""
+
+    def check(self) -> None:
+        """Raises `RewardError` if `build` is bound to fail. Loads no weights."""
+
+    def download(self) -> None:
+        """Fetches the weights that `build` needs."""
+
+    @abstractmethod
+    def build(self, device: str, deterministic: bool) -> Reward:
+        """With `deterministic`, a group's scores never depend on the other groups."""
+
+
+class WhisperSettings(_Common):
+    """One minus the error rate of Whisper's transcript against the prompt."""
+
+    needs = "audio"
+    uses_model = True
+
+    kind: Literal["whisper"] = "whisper"
+    name: str = "whisper"
+    model: str = "openai/whisper-large-v3-turbo"
+    """A Whisper model's folder, or its name on the hub."""
+    language: Annotated[str, AfterValidator(language_code)] = "en"
+    """The language of rows that have no `language` column."""
+    batch_size: PositiveInt = 32
+    """Clips in one forward pass."""
+    window: float = Field(30, ge=1, le=30)
+    """Seconds that a clip is padded to, if it fits. Under 30 is faster, and less accurate."""
+    random_weights: bool = False
+    """For benchmarks: loads no weights, and transcribes noise too."""
+    forced_tokens: PositiveInt = 32
+    """With `random_weights`, the length of every transcript."""
+
+    def check_row(self, prompt: str | list[dict[str, Any]], row: Row) -> None:
+        Script.of_row(prompt, row, self.language)
+
+    def check(self) -> None:
+        try:
+            config = (model_folder(self.model, weights=False) / "config.json").read_text()
+            model_type = json.loads(config).get("model_type")
+        except (OSError, ValueError) as error:
+            raise RewardError(f"cannot load the reward '{self.name}': {error}") from None
+        if model_type != "whisper":
+            raise RewardError(
+                f"the reward '{self.name}' needs Whisper, but '{self.model}' is a {model_type}"
+            )
+
+    def download(self) -> None:
+        model_folder(self.model, weights=not self.random_weights)
+
+    def build(self, device: str, deterministic: bool) -> Reward:
+        from runtime.rewards.whisper import Whisper
+
+        whisper = Whisper(
+            self.model,
+            device,
+            batch_size=self.batch_size,
+            window=self.window,
+            forced_tokens=self.forced_tokens if self.random_weights else None,
+        )
+        transcribe = partial(isolate_failures, whisper.transcribe)
+        batcher = Batcher(transcribe, 1 if deterministic else self.batch_size)
+        return AsrReward(batcher, self.language, self.timeout, needs_voice=not self.random_weights)
+
+
+class PythonSettings(_Common):
+    """Your own function, sync or async, from one `Sample` to a number."""
+
+    kind: Literal["python"] = "python"
+    function: str = Field(pattern=r"^.+:\w+$")
+    """Where it is: `package.module:name` or `path/to/file.py:name`."""
+    calls: PositiveInt = 32
+    """Calls that may run at a time. Use 1 for a function that is not thread-safe."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_after_function(cls, given: Any) -> Any:
+        if isinstance(given, dict):
+            return {"name": str(given.get("function")).rpartition(":")[2]} | given
+        return given
+
+    def check(self) -> None:
+        load_function(self.function)
+
+    def build(self, device: str, deterministic: bool) -> Reward:
+        return FunctionReward(load_function(self.function), timeout=self.timeout, calls=self.calls)
+
+
+class ExactMatchSettings(_Common):
+    """1 for a finished completion that, stripped, equals the row's `answer`; else 0."""
+
+    needs = "text"
+
+    kind: Literal["exact_match"] = "exact_match"
+    name: str = "exact_match"
+
+    def check_row(self, prompt: str | list[dict[str, Any]], row: Row) -> None:
+        answer_of(row)
+
+    def build(self, device: str, deterministic: bool) -> Reward:
+        return ExactMatchReward()
+
+
+RewardSettings = Annotated[
+    WhisperSettings | PythonSettings | ExactMatchSettings, Field(discriminator="kind")
+]

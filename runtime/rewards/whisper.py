@@ -1,0 +1,203 @@
+"""Greedy, batched transcription with transformers' Whisper."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import batched
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import gelu
+from transformers import (
+    AutoTokenizer,
+    GenerationConfig,
+    WhisperConfig,
+    WhisperFeatureExtractor,
+    WhisperForConditionalGeneration,
+)
+
+from runtime.audio import Waveform
+from runtime.errors import RewardError
+from runtime.models import model_folder
+from runtime.rewards.speech import RATE, Speech, split_at_pauses, why_not_speech
+
+_FULL_WINDOW = 30 * RATE
+# Fast English is under 10 tokens a second; scripts spelled in bytes need several times more.
+_SPARE_TOKENS = 12
+_TOKENS_PER_SECOND = 16
+_BYTE_TOKENS_PER_SECOND = 64
+# Whisper's published rule: a piece is empty if it looks voiceless and its transcript is unsure.
+_NO_SPEECH_PROBABILITY = 0.6
+_UNSURE_LOGPROB = -1.0
+
+
+class _Piece(NamedTuple):
+    """At most 30 seconds of the `clip`-th clip."""
+
+    clip: int
+    waveform: Waveform
+    language: str
+
+
+@dataclass
+class _Draft:
+    """A transcript as it is decoded."""
+
+    limit: int
+    tokens: list[int] = field(default_factory=list)
+    logprob: float = 0.0
+
+    def ended(self, end_token: int) -> bool:
+        return self.tokens[-1] == end_token or len(self.tokens) == self.limit
+
+    @property
+    def unsure(self) -> bool:
+        return self.logprob / len(self.tokens) < _UNSURE_LOGPROB
+
+
+class Whisper:
+    """A clip's transcript depends on that clip alone, up to rounding."""
+
+    def __init__(
+        self,
+        name: str,
+        device: str,
+        *,
+        batch_size: int,
+        window: float = 30,
+        forced_tokens: int | None = None,
+    ) -> None:
+        """With `forced_tokens`, the weights are random and every transcript has that length."""
+        folder = model_folder(name, weights=forced_tokens is None)
+        self._device = torch.device(device)
+        self._dtype = _fastest_dtype(self._device)
+        if forced_tokens is None:
+            model = WhisperForConditionalGeneration.from_pretrained(folder, dtype=self._dtype)
+        else:
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(0)
+                model = WhisperForConditionalGeneration(WhisperConfig.from_pretrained(folder))
+        torch.nn.Module.to(model.eval(), self._device, self._dtype)
+        self._model = model
+        self._features = WhisperFeatureExtractor.from_pretrained(folder)
+        self._tokenizer = AutoTokenizer.from_pretrained(folder, clean_up_tokenization_spaces=False)
+        self._generation = GenerationConfig.from_pretrained(folder).to_dict()
+        self._batch_size = batch_size
+        self._window = round(window * 50) * RATE // 50
+        self._forced_tokens = forced_tokens
+        self._end: int = self._generation["eos_token_id"]
+        # Everything after the end token is a language, task or timestamp token.
+        self._banned = torch.arange(model.config.vocab_size, device=device) > self._end
+        self._banned[self._generation["suppress_tokens"] or []] = True
+        self._banned[self._end] = forced_tokens is not None
+        self._banned_first = self._banned.clone()
+        self._banned_first[self._generation["begin_suppress_tokens"]] = True
+
+    @torch.inference_mode()
+    def transcribe(self, clips: Sequence[Speech]) -> list[str]:
+        pieces = [
+            _Piece(index, waveform, clip.language)
+            for index, clip in enumerate(clips)
+            for waveform in self._pieces(clip.waveform)
+        ]
+        heard: dict[int, str] = {}
+        for window, batch in self._batches(pieces):
+            chosen = [pieces[index] for index in batch]
+            tokens = self._decode(self._encode(chosen, window), chosen)
+            texts = self._tokenizer.batch_decode(tokens, skip_special_tokens=True)
+            heard.update(zip(batch, texts, strict=True))
+        parts: list[list[str]] = [[] for _ in clips]
+        for index, piece in enumerate(pieces):
+            parts[piece.clip].append(heard[index].strip())
+        return [" ".join(filter(None, part)) for part in parts]
+
+    def _pieces(self, waveform: Waveform) -> list[Waveform]:
+        """Leaves out a long clip's voiceless stretches, for which Whisper would invent words."""
+        pieces = split_at_pauses(waveform, _FULL_WINDOW)
+        if len(pieces) == 1 or self._forced_tokens:
+            return pieces
+        return [piece for piece in pieces if not why_not_speech(piece)]
+
+    def _batches(self, pieces: list[_Piece]) -> Iterator[tuple[int, tuple[int, ...]]]:
+        windows = [
+            self._window if len(p.waveform) <= self._window else _FULL_WINDOW for p in pieces
+        ]
+        for window in sorted(set(windows)):
+            members = (index for index, own in enumerate(windows) if own == window)
+            for batch in batched(members, self._batch_size):
+                yield window, batch
+
+    def _encode(self, pieces: list[_Piece], window: int) -> Tensor:
+        """The stock encoder's layers, without its demand for exactly 30 seconds of input."""
+        features = self._features(
+            [piece.waveform for piece in pieces],
+            sampling_rate=RATE,
+            max_length=window,
+            device=str(self._device),
+            return_tensors="pt",
+        ).input_features.to(self._device, self._dtype)
+        encoder = self._model.model.encoder
+        states = gelu(encoder.conv2(gelu(encoder.conv1(features)))).transpose(1, 2)
+        states = (states + encoder.embed_positions.weight[: states.shape[1]]).contiguous()
+        for layer in encoder.layers:
+            states = layer(states, None)
+        encoded: Tensor = encoder.layer_norm(states)
+        return encoded
+
+    def _decode(self, encoded: Tensor, pieces: list[_Piece]) -> list[list[int]]:
+        """Unlike `generate`, gives each piece its own limit, and drops it once it has ended."""
+        decode = partial(self._model.model.decoder, use_cache=True)
+        prefixes = [self._prefix(piece.language) for piece in pieces]
+        output = decode(torch.tensor(prefixes, device=self._device), encoder_hidden_states=encoded)
+        voiceless = self._looks_voiceless(output.last_hidden_state[:, 0])
+        drafts = [_Draft(self._token_limit(piece)) for piece in pieces]
+        active, banned = drafts, self._banned_first
+        while True:
+            logits = self._model.proj_out(output.last_hidden_state[:, -1]).float()
+            logprobs, best = logits.masked_fill(banned, -math.inf).log_softmax(-1).max(-1)
+            for draft, token, logprob in zip(active, best.tolist(), logprobs.tolist(), strict=True):
+                draft.tokens.append(token)
+                draft.logprob += logprob
+            going = [slot for slot, draft in enumerate(active) if not draft.ended(self._end)]
+            if not going:
+                break
+            cache, banned = output.past_key_values, self._banned
+            if len(going) < len(active):
+                kept = torch.tensor(going, device=self._device)
+                active, best, encoded = [active[slot] for slot in going], best[kept], encoded[kept]
+                cache.batch_select_indices(kept)
+            output = decode(best[:, None], encoder_hidden_states=encoded, past_key_values=cache)
+        return [
+            [] if doubted and draft.unsure else draft.tokens
+            for draft, doubted in zip(drafts, voiceless, strict=True)
+        ]
+
+    def _looks_voiceless(self, first_states: Tensor) -> list[bool]:
+        no_speech = self._generation["no_timestamps_token_id"] - 1
+        probabilities = self._model.proj_out(first_states).float().softmax(-1)[:, no_speech]
+        voiceless: list[bool] = (probabilities > _NO_SPEECH_PROBABILITY).tolist()
+        return voiceless
+
+    def _prefix(self, language: str) -> list[int]:
+        ids = self._generation
+        if f"<|{language}|>" not in (ids["lang_to_id"] if ids["is_multilingual"] else ["<|en|>"]):
+            raise RewardError(f"this Whisper model does not know the language '{language}'")
+        task = []
+        if ids["is_multilingual"]:
+            task = [ids["lang_to_id"][f"<|{language}|>"], ids["task_to_id"]["transcribe"]]
+        return [ids["decoder_start_token_id"], *task, ids["no_timestamps_token_id"]]
+
+    def _token_limit(self, piece: _Piece) -> int:
+        """More tokens than anyone can say in the time: only a transcript that loops gets there."""
+        pace = _TOKENS_PER_SECOND if piece.language == "en" else _BYTE_TOKENS_PER_SECOND
+        spoken = _SPARE_TOKENS + math.ceil(pace * len(piece.waveform) / RATE)
+        room: int = self._model.config.max_target_positions - len(self._prefix(piece.language))
+        return min(self._forced_tokens or spoken, room)
+
+
+def _fastest_dtype(device: torch.device) -> torch.dtype:
+    if device.type == "cuda":
+        return torch.float16
+    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
