@@ -45,5 +45,9 @@ class RefitError(AntiphonError):
     """New weights did not provably reach every replica."""
 
 
+class ReplicaLostError(RefitError):
+    """A replica died during a refit. Its replacement needs the refit from the start."""
+
+
 class TrainingError(AntiphonError):
     """An update would be wrong, so it was not applied."""

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from runtime.errors import ModelError
 
-_DESCRIPTION = ["*.json", "*.jinja", "*.txt", "*.model"]
+DESCRIPTION_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 
 
 def model_folder(name: str, *, weights: bool = True) -> Path:
@@ -12,8 +12,11 @@ def model_folder(name: str, *, weights: bool = True) -> Path:
     if Path(name).is_dir():
         return Path(name)
     from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    patterns = [*_DESCRIPTION, "*.safetensors"] if weights else _DESCRIPTION
+    disable_progress_bars("huggingface_hub.snapshot_download")
+
+    patterns = [*DESCRIPTION_FILES, "*.safetensors"] if weights else DESCRIPTION_FILES
     try:
         return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except (errors.HFValidationError, errors.HfHubHTTPError, OSError) as error:

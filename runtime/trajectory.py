@@ -44,6 +44,8 @@ class Output:
 
     text: str | None = None
     audio: Audio | None = None
+    media: str | None = None
+    """Once stored, the audio is released, and this is its path in the run folder."""
 
 
 @dataclass(frozen=True)

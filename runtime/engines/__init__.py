@@ -1,0 +1,14 @@
+"""What generates samples. An engine's module is imported only when it is used."""
+
+from typing import TYPE_CHECKING
+
+from runtime.engines.base import Engine, EngineSpec
+
+if TYPE_CHECKING:
+    from runtime.families.base import Family
+
+
+def build_engine(family: "Family", spec: EngineSpec) -> Engine:
+    from runtime.engines.embedded.engine import EmbeddedEngine
+
+    return EmbeddedEngine(family, spec)

@@ -1,0 +1,27 @@
+"""The kinds of model that can be trained, by the `model_type` of their config."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from runtime.errors import ModelError
+from runtime.families.base import Family
+from runtime.families.files import read_json
+from runtime.families.higgs import Higgs
+from runtime.families.text import Text
+from runtime.models import model_folder
+
+FAMILIES: dict[str, Callable[[Path, dict[str, Any]], Family]] = {
+    "higgs_multimodal_qwen3": Higgs,
+    "llama": Text,
+    "qwen3": Text,
+}
+
+
+def load_family(name: str, *, weights: bool = False) -> Family:
+    """Reads a model's description. With `weights`, a hub model's tensors are downloaded too."""
+    folder = model_folder(name, weights=weights)
+    config = read_json(folder / "config.json")
+    if (kind := config.get("model_type")) not in FAMILIES:
+        raise ModelError(f"{name} has model_type '{kind}'; supported are {', '.join(FAMILIES)}")
+    return FAMILIES[kind](folder, config)

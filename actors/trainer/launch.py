@@ -1,0 +1,49 @@
+"""Runs a job in Ray Train workers."""
+
+import threading
+from concurrent.futures import Future
+
+import ray.train
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+from ray.train.v2.api.exceptions import WorkerGroupError
+
+from actors.trainer.job import Job
+from runtime.errors import AntiphonError, TrainingError
+
+
+def launch(job: Job, name: str) -> Future[None]:
+    """Returns at once. The future ends with the job, or with the error that a worker raised."""
+    # TorchTrainer would open its rendezvous port on every interface; `World` binds its own.
+    trainer = DataParallelTrainer(
+        lambda: _work(job),
+        scaling_config=ray.train.ScalingConfig(
+            num_workers=job.settings.train.parallel.ranks, use_gpu=job.device == "cuda"
+        ),
+        run_config=ray.train.RunConfig(name=name, storage_path=str(job.settings.output / ".ray")),
+    )
+    ended: Future[None] = Future()
+
+    def fit() -> None:
+        try:
+            trainer.fit()
+            ended.set_result(None)
+        except WorkerGroupError as error:
+            ended.set_exception(_cause_of(error))
+        except BaseException as error:
+            ended.set_exception(error)
+
+    # Off the main thread, Ray Train leaves Ctrl-C to the caller.
+    threading.Thread(target=fit, name="fit", daemon=True).start()
+    return ended
+
+
+def _work(job: Job) -> None:
+    from actors.trainer.worker import work
+
+    work(job)
+
+
+def _cause_of(error: WorkerGroupError) -> Exception:
+    causes = [getattr(e, "_base_exc", e) for e in error.worker_failures.values()]
+    ours = (cause for cause in causes if isinstance(cause, AntiphonError))
+    return next(ours, None) or TrainingError(f"a trainer worker failed:\n{error}")

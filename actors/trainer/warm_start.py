@@ -1,0 +1,43 @@
+"""The supervised warm start, on the same trainer. It leaves a model in the format it came in."""
+
+from actors.trainer.world import World
+from runtime.config import SftSettings
+from runtime.data import order
+from runtime.data.dataset import Dataset
+from runtime.families.base import sampled_cells
+from runtime.families.checkpoint import save_model
+from runtime.storage.durable import begin_folder, commit_folder
+from runtime.storage.run_folder import RunFolder
+from runtime.training.packing import Branch, Tree
+from runtime.training.sft import supervised_step
+from runtime.training.trainer import Trainer
+from runtime.trajectory import Ids
+
+
+def warm_start(
+    world: World,
+    trainer: Trainer,
+    settings: SftSettings,
+    demonstrations: tuple[Dataset, list[Ids]],
+    seed: int,
+    folder: RunFolder,
+) -> None:
+    (prompts, actions), family = demonstrations, trainer.spec.family
+
+    def example(position: int) -> Tree[Branch]:
+        _, row = order.draw(seed, len(prompts), position)
+        return Tree(
+            prompts[row].tokens, [Branch(actions[row], sampled_cells(family, actions[row]))]
+        )
+
+    def save() -> None:
+        partial = begin_folder(folder.warm_start)
+        save_model(family, trainer.weights(), partial)
+        commit_folder(partial)
+
+    for step in range(settings.steps):
+        batch = range(step * settings.batch, (step + 1) * settings.batch)
+        metrics = supervised_step(trainer, list(map(example, batch)))
+        if world.rank == 0:
+            folder.sft.append([{"step": step, **metrics}])
+    world.lead(save)

@@ -1,0 +1,81 @@
+"""The WeightSync actor: a version is published only once every replica provably holds it."""
+
+import asyncio
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from deployments.apps import Handle
+from deployments.client import call
+from placement.plan import Seat
+from runtime.config import RefitSettings
+from runtime.errors import RefitError
+from runtime.refit.protocol import Bucket, Descriptor, Link, negotiate
+from runtime.trajectory import Version
+
+
+class WeightSync:
+    """The trainer drives it: `begin`, `deliver` for each bucket, then `commit`."""
+
+    def __init__(self, settings: RefitSettings, rollouts: Any) -> None:
+        self._settings, self._rollouts = settings, rollouts
+        self._seats: Sequence[Seat] = ()
+        self._replicas: Mapping[str, Handle] = {}
+        self._seated, self._connected = asyncio.Event(), asyncio.Event()
+        self._refit = ""
+        self._version: Version | None = None
+
+    async def take_seats(self, seats: Sequence[Seat]) -> None:
+        self._seats = seats
+        self._seated.set()
+
+    async def seats(self) -> Sequence[Seat]:
+        """Waits until the trainer's ranks have said where they run."""
+        await self._seated.wait()
+        return self._seats
+
+    async def connect(self, replicas: Mapping[str, Handle]) -> None:
+        self._replicas = replicas
+        self._connected.set()
+
+    async def version(self) -> Version | None:
+        return self._version
+
+    async def begin(self, ranks: Sequence[Descriptor], links: Sequence[Link]) -> None:
+        """Compares every party's descriptor before any replica is paused or opens anything."""
+        await asyncio.wait_for(self._connected.wait(), self._settings.start_timeout)
+        descriptors = await self._ask("describe", lambda _: (), "start_timeout")
+        routes = {name: negotiate(ranks, theirs, name) for name, theirs in descriptors.items()}
+        self._refit = uuid.uuid4().hex
+        await self._ask("pause", lambda name: (self._refit, links[routes[name].rank]))
+
+    async def deliver(self, bucket: Bucket) -> None:
+        await self._ask("load", lambda _: (self._refit, bucket))
+
+    async def commit(self, version: Version) -> None:
+        await self._ask("resume", lambda _: (self._refit, version))
+        self._version = version
+        await self._rollouts.publish.remote(version)
+
+    async def _ask(
+        self, method: str, arguments: Callable[[str], tuple[Any, ...]], limit: str = "timeout"
+    ) -> dict[str, Any]:
+        """Calls every replica, and waits for them all, so none is left halfway through a call."""
+        seconds = getattr(self._settings, limit)
+
+        async def ask(name: str) -> Any:
+            try:
+                async with asyncio.timeout(seconds):
+                    return await call(self._replicas[name], method, *arguments(name))
+            except TimeoutError:
+                raise RefitError(
+                    f"{name} did not answer `{method}` in refit.{limit}={seconds:g} s"
+                ) from None
+            except RefitError as error:
+                raise type(error)(f"the refit of {name} failed: {error}") from None
+
+        replies = await asyncio.gather(*map(ask, self._replicas), return_exceptions=True)
+        for reply in replies:
+            if isinstance(reply, BaseException):
+                raise reply
+        return dict(zip(self._replicas, replies, strict=True))

@@ -1,0 +1,60 @@
+"""The commands, as functions. Each takes a recipe and `key=value` overrides."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from antiphon.recipes import find_recipe
+from runtime.config import Settings, SftSettings
+from runtime.recipe import load_recipe
+
+
+def _settings(recipe: str | Path, overrides: tuple[str, ...]) -> Settings:
+    return load_recipe(find_recipe(recipe), overrides)
+
+
+def train(recipe: str | Path, *overrides: str) -> Path:
+    """Trains, or resumes, and returns the run folder."""
+    settings = _settings(recipe, overrides)
+    from antiphon import progress, run
+
+    if settings.about:
+        progress.say(settings.about.strip())
+    run.train(settings)
+    return settings.output
+
+
+def sft(recipe: str | Path, *overrides: str) -> Path:
+    """Runs only the supervised warm start, and returns the folder of the model that it made."""
+    settings = _settings(recipe, overrides)
+    from antiphon import run
+    from runtime.storage.run_folder import RunFolder
+
+    run.sft(settings.model_copy(update={"sft": settings.sft or SftSettings()}))
+    return RunFolder(settings.output).warm_start
+
+
+def check(recipe: str | Path, *overrides: str) -> dict[str, Any]:
+    """Validates settings, data and placement, loading no weights."""
+    settings = _settings(recipe, overrides)
+    from antiphon.prepare import check_inputs
+    from placement.cluster import count_gpus
+    from placement.plan import make_plan
+    from runtime.families.checkpoint import parameter_count
+
+    inputs = check_inputs(settings)
+    return {
+        "prompts": len(inputs.prompts),
+        "first_prompt": inputs.prompts.rows[0]["prompt"],
+        "longest_prompt_tokens": inputs.prompts.longest,
+        "held_out_prompts": len(inputs.held_out or ()),
+        "parameters": parameter_count(inputs.family),
+        "placement": make_plan(settings, count_gpus()).describe(),
+    }
+
+
+def score(recipe: str | Path, file: str | Path, *overrides: str) -> Iterator[dict[str, Any]]:
+    """Runs the recipe's rewards on ready-made rows, in this process. Yields a result a row."""
+    from runtime.rewards.offline import score_file
+
+    return score_file(_settings(recipe, overrides), Path(file))

@@ -1,0 +1,74 @@
+"""Everything that can be checked before a cluster starts or a model loads."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from runtime.config import Settings
+from runtime.data.dataset import Dataset, load_demonstrations, load_prompts
+from runtime.errors import SettingsError
+from runtime.families import load_family
+from runtime.families.base import Family
+from runtime.families.checkpoint import stored_weights
+from runtime.models import DESCRIPTION_FILES
+from runtime.storage.run_folder import fingerprint
+from runtime.trajectory import Ids
+
+
+@dataclass(frozen=True)
+class Inputs:
+    family: Family
+    prompts: Dataset
+    held_out: Dataset | None
+    demonstrations: tuple[Dataset, list[Ids]] | None
+
+
+def check_model(settings: Settings, *, download: bool) -> Family:
+    """Reads no tensor, only their names and shapes. A hub model's need `download`."""
+    model = settings.model
+    family = load_family(model.path, weights=download and not model.random_weights)
+    if not model.random_weights and (download or Path(model.path).is_dir()):
+        stored_weights(family, family.folder)
+    return family
+
+
+def check_demonstrations(settings: Settings, family: Family) -> tuple[Dataset, list[Ids]] | None:
+    return settings.sft and load_demonstrations(settings.sft.data or settings.data.train, family)
+
+
+def check_rewards(settings: Settings) -> None:
+    if not settings.rewards:
+        raise SettingsError("rewards: the recipe has none")
+    for reward in settings.rewards:
+        reward.check()
+
+
+def check_inputs(settings: Settings) -> Inputs:
+    check_rewards(settings)
+    if settings.rollout.group < 2:
+        raise SettingsError("rollout.group=1 gives no advantage to learn from; use at least 2")
+    family = check_model(settings, download=False)
+    for reward in settings.rewards:
+        if reward.needs not in (None, family.makes):
+            raise SettingsError(
+                f"the reward {reward.name} scores {reward.needs}, and {settings.model.path} "
+                f"makes {family.makes}"
+            )
+
+    def load(file: Path) -> Dataset:
+        return load_prompts(file, family, settings.rewards, settings.rollout.max_length)
+
+    prompts, held_out = load(settings.data.train), settings.data.eval and load(settings.data.eval)
+    return Inputs(family, prompts, held_out, check_demonstrations(settings, family))
+
+
+def fingerprints(settings: Settings, family: Family) -> dict[str, str]:
+    patterns = [*DESCRIPTION_FILES, *([] if settings.model.random_weights else ["*.safetensors"])]
+    files = {
+        "data.train": settings.data.train,
+        "data.eval": settings.data.eval,
+        "sft.data": settings.sft and (settings.sft.data or settings.data.train),
+    }
+    return {
+        "model.path": fingerprint(*sorted(f for p in patterns for f in family.folder.glob(p))),
+        **{key: fingerprint(file) for key, file in files.items() if file and file.is_file()},
+    }

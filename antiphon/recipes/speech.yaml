@@ -1,0 +1,31 @@
+about: >
+  A tiny Higgs-architecture model learns to say two-word prompts, judged by Whisper. Its base is
+  weakened on purpose: most of the warm start's recordings say the wrong word. Listen to it before
+  and after, in the first and the last folder of eval/ in the run folder.
+
+steps: 40
+model:
+  path: speech/model
+  random_weights: true
+data:
+  train: speech/train.jsonl
+  eval: speech/eval.jsonl
+sft:
+  data: speech/codes.jsonl
+  steps: 500
+  batch: 12
+  lr: 3.0e-3
+  schedule: cosine
+  warmup_steps: 20
+rollout:
+  prompts: 6
+  group: 4
+  max_length: 32
+rewards:
+  - kind: whisper
+    model: openai/whisper-tiny
+train:
+  lr: 1.0e-3
+eval:
+  every: 40
+  samples: 4

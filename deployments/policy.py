@@ -1,0 +1,59 @@
+"""The Policy deployment: one engine, behind a bounded queue that control calls go around."""
+
+import asyncio
+
+from runtime.bounds import Bound
+from runtime.engines.base import Engine, EngineSpec, Request
+from runtime.errors import ReplicaLostError, TrajectoryError
+from runtime.refit.protocol import Bucket, Descriptor, Link
+from runtime.trajectory import Trajectory, Version
+
+
+class Policy:
+    """Loads in the background, so that an error reaches the first caller instead of Serve's log."""
+
+    def __init__(self, spec: EngineSpec) -> None:
+        self._bound = Bound(spec.settings.concurrency, spec.settings.queue)
+        self._engine = asyncio.ensure_future(asyncio.to_thread(self._build, spec))
+        self._refit: str | None = None
+
+    def _build(self, spec: EngineSpec) -> Engine:
+        from runtime.engines import build_engine
+        from runtime.families import load_family
+
+        self._family = load_family(spec.model.path, weights=not spec.model.random_weights)
+        return build_engine(self._family, spec)
+
+    async def generate(self, request: Request) -> list[Trajectory]:
+        async with self._bound.turn():
+            samples = await (await self._ready()).generate(request)
+        if len(samples) != len(request.seeds):
+            raise TrajectoryError(f"asked for {len(request.seeds)} samples, got {len(samples)}")
+        for sample in samples:
+            sample.check_actions(self._family.cells, self._family.choices)
+        return samples
+
+    async def describe(self) -> Descriptor:
+        return await (await self._ready()).describe()
+
+    async def pause(self, refit: str, link: Link) -> None:
+        self._refit = refit
+        await (await self._ready()).pause(link)
+
+    async def load(self, refit: str, bucket: Bucket) -> None:
+        await (await self._during(refit)).load(bucket)
+
+    async def resume(self, refit: str, version: Version) -> None:
+        await (await self._during(refit)).resume(version)
+
+    async def forget(self) -> None:
+        self._refit = None
+        await (await self._ready()).forget()
+
+    async def _ready(self) -> Engine:
+        return await asyncio.shield(self._engine)
+
+    async def _during(self, refit: str) -> Engine:
+        if refit != self._refit:
+            raise ReplicaLostError("it restarted during the refit")
+        return await self._ready()

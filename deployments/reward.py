@@ -1,0 +1,32 @@
+"""The Reward deployment: one reward, behind a bounded queue."""
+
+import asyncio
+from collections.abc import Sequence
+
+from runtime.bounds import Bound
+from runtime.rewards.base import Reward, Sample
+from runtime.rewards.settings import RewardSettings
+from runtime.trajectory import Score
+
+
+class Scorer:
+    def __init__(self, settings: RewardSettings, device: str, deterministic: bool) -> None:
+        self._bound = Bound(settings.concurrency, settings.queue)
+        self._reward = asyncio.ensure_future(
+            asyncio.to_thread(_build, settings, device, deterministic)
+        )
+
+    async def ready(self) -> None:
+        await asyncio.shield(self._reward)
+
+    async def score(self, samples: Sequence[Sample]) -> list[Score]:
+        async with self._bound.turn():
+            return await (await asyncio.shield(self._reward)).score(samples)
+
+
+def _build(settings: RewardSettings, device: str, deterministic: bool) -> Reward:
+    if settings.uses_model:
+        from runtime.devices import claim_device
+
+        claim_device(device, deterministic=deterministic)
+    return settings.build(device, deterministic)

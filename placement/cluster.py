@@ -1,0 +1,108 @@
+"""Joins a Ray cluster, or starts a private one that stays on loopback and phones nowhere.
+
+Import this before Ray: Ray reads part of its configuration when it is imported.
+"""
+
+import logging
+import os
+import secrets
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from runtime.errors import SettingsError
+
+_JOINS = bool(os.environ.get("RAY_ADDRESS")) or "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+_RAY_CAME_FIRST = "ray" in sys.modules
+
+os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+if not _JOINS and not _RAY_CAME_FIRST:
+    # Despite its name, this is what makes the node's address 127.0.0.1 on Linux.
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    # With two homes (below) and no variable, workers would look for the token in the wrong one.
+    os.environ["RAY_AUTH_MODE"] = "token"
+    os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
+
+import ray  # noqa: E402
+
+_QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
+# Train's workers reserve a CPU each. They share the real cores, so this only has to be enough.
+_LOGICAL_CPUS = 64
+_NO_SPARE_WORKERS = {"prestart_worker_first_driver": False, "enable_worker_prestart": False}
+
+
+@contextmanager
+def cluster() -> Iterator[bool]:
+    """Yields whether the cluster ends with this block. One that is already connected is used."""
+    if ray.is_initialized():
+        yield False
+    elif _JOINS:
+        ray.init(**_QUIET)
+        try:
+            yield False
+        finally:
+            ray.shutdown()
+    else:
+        with _private_cluster():
+            yield True
+
+
+def count_gpus() -> int:
+    if _JOINS or ray.is_initialized():
+        with cluster():
+            return int(ray.cluster_resources().get("GPU", 0))
+    import torch
+
+    return torch.cuda.device_count()
+
+
+@contextmanager
+def _private_cluster() -> Iterator[None]:
+    if _RAY_CAME_FIRST:
+        raise SettingsError(
+            "Ray was imported before Antiphon, so a private cluster could not be kept on loopback. "
+            "Import antiphon first, or start a cluster yourself and set RAY_ADDRESS."
+        )
+    workers = {
+        "HOME": str(Path.home()),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+        # Engine, rewards and trainer share the cores, so an idle thread must soon give its up.
+        "GOMP_SPINCOUNT": "10000",
+    }
+    strangers = set(psutil.Process().children(recursive=True))
+    with tempfile.TemporaryDirectory(prefix="antiphon-") as home:
+        # Without this file, Ray asks cloud metadata services where it is running.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        try:
+            os.environ["HOME"] = home
+            try:
+                ray.init(
+                    address="local",
+                    num_cpus=_LOGICAL_CPUS,
+                    include_dashboard=False,
+                    runtime_env={"env_vars": workers},
+                    _system_config=_NO_SPARE_WORKERS,
+                    **_QUIET,
+                )
+            finally:
+                os.environ["HOME"] = workers["HOME"]
+            yield
+        finally:
+            ours = set(psutil.Process().children(recursive=True)) - strangers
+            try:
+                ray.shutdown()
+            finally:
+                _end(ours)
+
+
+def _end(processes: set[psutil.Process]) -> None:
+    """A worker that is busy in native code, or its child, may outlast Ray's own shutdown."""
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(processes, timeout=5)

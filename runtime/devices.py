@@ -1,0 +1,64 @@
+"""Where a process computes, and the few operations that differ between CPU and GPU."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runtime.config import ModelSettings
+
+
+def claim_device(kind: str, *, sharers: int = 1, deterministic: bool = False) -> torch.device:
+    """Sets this process's thread count, which Ray leaves at 1, and returns its device."""
+    cores = len(os.sched_getaffinity(0))
+    torch.set_num_threads(1 if deterministic else max(1, min(cores // sharers, _MOST_THREADS)))
+    return torch.device("cuda", torch.cuda.current_device()) if kind == "cuda" else _CPU
+
+
+_CPU = torch.device("cpu")
+_MOST_THREADS = 16
+
+
+def gpu_uuid(device: torch.device) -> str | None:
+    return f"GPU-{torch.cuda.get_device_properties(device).uuid}" if device.type == "cuda" else None
+
+
+def compute_dtype(model: ModelSettings, device: str) -> torch.dtype:
+    if model.dtype == "auto":
+        return torch.bfloat16 if device == "cuda" else torch.float32
+    dtype: torch.dtype = getattr(torch, model.dtype)
+    return dtype
+
+
+def fused[**P, R](*by_rows: int) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Compiles a function for GPU tensors, and leaves it eager for CPU ones.
+
+    `by_rows` lists the arguments whose first dimension varies, so new lengths do not recompile.
+    """
+
+    def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        @functools.cache
+        def compiled() -> Callable[..., Any]:
+            return torch.compile(function, dynamic=False, fullgraph=True)
+
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not args[0].is_cuda:
+                return function(*args, **kwargs)
+            for index in by_rows:
+                torch._dynamo.maybe_mark_dynamic(args[index], 0)
+            return compiled()(*args, **kwargs)
+
+        return call
+
+    return decorate
+
+
+def fp32_logits(hidden: Tensor, head: Tensor) -> Tensor:
+    """Keeps the product's fp32 accumulator: bfloat16 would round a logit of 20 by up to 0.06."""
+    if hidden.is_cuda and hidden.dtype != torch.float32:
+        return torch.mm(hidden, head.T, out_dtype=torch.float32)
+    return hidden.float() @ head.float().T

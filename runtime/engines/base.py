@@ -1,0 +1,61 @@
+"""What the Policy deployment asks of an engine."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from runtime.config import EngineSettings, ModelSettings
+from runtime.refit.protocol import Bucket, Descriptor, Link
+from runtime.trajectory import Prompt, Trajectory, Version
+
+
+@dataclass(frozen=True)
+class Request:
+    """One group: a sample of `prompt` for each seed."""
+
+    prompt: Prompt
+    seeds: tuple[int, ...]
+    max_length: int
+    temperature: float
+    ignore_stop: bool = False
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    """All that a replica needs to build its engine."""
+
+    model: ModelSettings
+    settings: EngineSettings
+    device: str
+    deterministic: bool
+    samples: int
+    """The most samples that the run has in flight on one replica."""
+    tokens: int
+    """The tokens that they come to at their longest, prompts included."""
+
+
+class Engine(Protocol):
+    """Starts with no weights. A refit is `pause`, `load` for each bucket, then `resume`."""
+
+    async def describe(self) -> Descriptor: ...
+
+    async def generate(self, request: Request) -> list[Trajectory]:
+        """Returns rendered samples. Raises `NoWeightsError` without verified weights."""
+        ...
+
+    async def pause(self, link: Link) -> None:
+        """Returns once the weights may be overwritten. Requests wait from here on."""
+        ...
+
+    async def load(self, bucket: Bucket) -> None:
+        """Copies the bucket's tensors into the model, and proves that they arrived."""
+        ...
+
+    async def resume(self, version: Version) -> None:
+        """Serves as `version`, provided that every tensor was loaded since `pause`."""
+        ...
+
+    async def forget(self) -> None:
+        """Gives up the weights after a failed refit, and fails the requests that wait."""
+        ...
+
+    async def close(self) -> None: ...

@@ -1,0 +1,104 @@
+"""Attention over a flat KV cache, in which a group's prompt is stored and read once.
+
+Each query row attends to two spans of the cache: its group's prompt, and its own tokens so far.
+Neighbouring rows whose span starts at the same slot form a tile, which reads that span once. The
+spans are attended apart and merged by their log-sum-exp. Prefill, decoding and recomputing the
+cache after a refit are all this one operation.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Attend = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+"""From queries [rows, heads, dim] and the cache's keys and values [slots, kv_heads, dim] to each
+span's output [rows, 2, heads, dim] and log-sum-exp [rows, 2, heads]."""
+
+
+@dataclass(frozen=True)
+class Spans:
+    starts: Tensor
+    """[rows, 2]: the first slot of the shared span and of the row's own."""
+    lengths: Tensor
+    """[rows, 2]. The own span ends with the row's slot; the shared one may be empty."""
+    tiles: Tensor
+    """[tiles, 3]: which span, the first row, and how many rows (0 for padding)."""
+    tile_rows: int
+
+
+def find_tiles(starts: NDArray[np.int64], tile_rows: int) -> NDArray[np.int64]:
+    """Cuts each run of rows with one start into tiles of at most `tile_rows`."""
+    tiles = []
+    rows = np.arange(len(starts))
+    for span in range(2):
+        opens_run = np.diff(starts[:, span], prepend=-1) != 0
+        place_in_run = rows - np.maximum.accumulate(rows * opens_run)
+        first = rows[place_in_run % tile_rows == 0]
+        tiles.append(np.stack([np.full_like(first, span), first, np.diff(first, append=len(rows))]))
+    return np.concatenate(tiles, axis=1).T
+
+
+def merge(outputs: Tensor, log_sums: Tensor) -> Tensor:
+    """Joins the two spans' results into [rows, heads * dim]."""
+    shared = torch.sigmoid(log_sums[:, 0] - log_sums[:, 1])[..., None]
+    return torch.lerp(outputs[:, 1], outputs[:, 0], shared).flatten(1)
+
+
+def attention(spans: Spans) -> Attend:
+    """Prepares what every layer shares."""
+    if spans.starts.is_cuda:
+        from runtime.engines.embedded.kernel import attend_tiles
+
+        return lambda *tensors: attend_tiles(
+            *tensors, spans.starts, spans.lengths, spans.tiles, spans.tile_rows
+        )
+    parts = [_GatheredSpan(spans, span) for span in range(2)]
+
+    def attend(queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        outputs, log_sums = zip(*(part(queries, keys, values) for part in parts), strict=True)
+        return torch.stack(outputs, dim=1), torch.stack(log_sums, dim=1)
+
+    return attend
+
+
+class _GatheredSpan:
+    """The CPU's way: one span of every tile, padded into a batch."""
+
+    def __init__(self, spans: Spans, span: int) -> None:
+        _, first, count = spans.tiles[(spans.tiles[:, 0] == span) & (spans.tiles[:, 2] > 0)].T
+        places = torch.arange(int(count.max()))
+        real = places < count[:, None]
+        self._rows = first[:, None] + places * real
+        self._real = real.flatten().nonzero()[:, 0]
+        lengths = spans.lengths[self._rows, span]
+        offsets = torch.arange(max(int(lengths.max()), 1))
+        hidden = offsets >= lengths[..., None]
+        self._slots = spans.starts[first, span, None] + offsets * ~hidden.all(dim=1)
+        self._bias = (hidden * _NEVER)[:, None, :, None]
+
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        tiles, rows = self._rows.shape
+        _, kv_heads, dim = keys.shape
+
+        def gather(source: Tensor, index: Tensor) -> Tensor:
+            picked = source.index_select(0, index.flatten()).float()
+            return picked.view(tiles, index.shape[1], kv_heads, -1).transpose(1, 2)
+
+        by_head = gather(queries, self._rows).reshape(tiles, kv_heads, -1, dim) * dim**-0.5
+        scores = by_head @ gather(keys, self._slots).mT
+        scores = scores.unflatten(2, (rows, -1)) + self._bias
+        log_sums = scores.logsumexp(dim=-1)
+        outputs = scores.softmax(dim=-1).flatten(2, 3) @ gather(values, self._slots)
+        outputs = outputs.view(tiles, kv_heads, rows, -1).transpose(1, 2)
+        return (
+            outputs.reshape(tiles * rows, -1, dim).index_select(0, self._real),
+            log_sums.transpose(1, 2).reshape(tiles * rows, -1).index_select(0, self._real),
+        )
+
+
+# Finite, so an empty span gets no weight instead of NaN.
+_NEVER = -1e30

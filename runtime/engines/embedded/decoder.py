@@ -1,0 +1,118 @@
+"""The engine's forward pass: fused weights, a flat KV cache and no autograd."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from runtime.devices import fp32_logits, fused
+from runtime.engines.embedded.attention import Spans, attention, merge
+from runtime.families.backbone import Backbone, Rotary, rotate
+from runtime.families.base import Family
+
+
+@dataclass(frozen=True)
+class _Layer:
+    weights: dict[str, Tensor]
+    """By role. `qkv` and `gate_up` are the fused matrices that five of them are views of."""
+    keys: Tensor
+    values: Tensor
+
+
+def cache_bytes_per_token(backbone: Backbone, dtype: torch.dtype) -> int:
+    return 2 * backbone.layers * backbone.kv_heads * backbone.head_dim * dtype.itemsize
+
+
+class Decoder:
+    """Starts with zero weights. A refit copies into `tensors`, which keeps CUDA graphs valid."""
+
+    def __init__(
+        self, family: Family, slots: int, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        shape = self._backbone = family.backbone
+        self._choices = family.choices
+
+        def zeros(*size: int) -> Tensor:
+            return torch.zeros(size, device=device, dtype=dtype)
+
+        def new_layer() -> _Layer:
+            sizes = [n * shape.head_dim for n in (shape.heads, shape.kv_heads, shape.kv_heads)]
+            qkv, gate_up = zeros(sum(sizes), shape.hidden), zeros(2 * shape.ffn, shape.hidden)
+            views = [*qkv.split(sizes), *gate_up.chunk(2)]
+            weights = dict(zip(("query", "key", "value", "gate", "up"), views, strict=True))
+            cache = (slots, shape.kv_heads, shape.head_dim)
+            return _Layer(weights | {"qkv": qkv, "gate_up": gate_up}, zeros(*cache), zeros(*cache))
+
+        self._layers = [new_layer() for _ in range(shape.layers)]
+        self._outer: dict[str, Tensor] = {}
+        self.tensors: dict[str, Tensor] = {}
+        for weight in family.weights:
+            owner = self._outer if weight.layer is None else self._layers[weight.layer].weights
+            if weight.role not in owner:
+                owner[weight.role] = zeros(*weight.shape)
+            self.tensors[weight.name] = owner[weight.role]
+        for role in ("prompt_embedding", "head"):
+            self._outer.setdefault(role, self._outer["action_embedding"])
+        self._cell_offsets = torch.arange(family.cells, device=device) * family.choices
+        self._rotary = Rotary(shape, device)
+
+    def embed_prompt(self, tokens: Tensor) -> Tensor:
+        return F.embedding(tokens, self._outer["prompt_embedding"])
+
+    def embed_actions(self, actions: Tensor) -> Tensor:
+        return F.embedding(actions + self._cell_offsets, self._outer["action_embedding"]).sum(dim=1)
+
+    def forward(self, inputs: Tensor, spans: Spans) -> Tensor:
+        """Caches each row's keys and values at the end of its own span; returns hidden states."""
+        eps = self._backbone.eps
+        slots = spans.starts[:, 1] + spans.lengths[:, 1] - 1
+        cos, sin = self._rotary(spans.lengths.sum(dim=1) - 1)
+        attend = attention(spans)
+        stream, update = inputs, torch.zeros_like(inputs)
+        for layer in self._layers:
+            stream, queries = _before_attention(stream, update, cos, sin, slots, layer, eps)
+            outputs, log_sums = attend(queries, layer.keys, layer.values)
+            stream, update = _after_attention(stream, outputs, log_sums, layer.weights, eps)
+        return stream + update
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Returns [rows, cells, choices] in fp32."""
+        normed = _norm(hidden, self._outer["final_norm"], self._backbone.eps)
+        return fp32_logits(normed, self._outer["head"]).unflatten(1, (-1, self._choices))
+
+
+def _norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return F.rms_norm(x, weight.shape, weight, eps)
+
+
+@fused(0, 1, 2, 3, 4)
+def _before_attention(
+    stream: Tensor,
+    update: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    slots: Tensor,
+    layer: _Layer,
+    eps: float,
+) -> tuple[Tensor, Tensor]:
+    weights, (_, kv_heads, dim) = layer.weights, layer.keys.shape
+    stream = stream + update
+    heads = F.linear(_norm(stream, weights["attention_norm"], eps), weights["qkv"])
+    heads = heads.unflatten(1, (-1, dim))
+    queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+    if "query_norm" in weights:
+        queries = _norm(queries, weights["query_norm"], eps)
+        keys = _norm(keys, weights["key_norm"], eps)
+    layer.keys[slots] = rotate(keys, cos, sin)
+    layer.values[slots] = values
+    return stream, rotate(queries, cos, sin)
+
+
+@fused(0, 1, 2)
+def _after_attention(
+    stream: Tensor, outputs: Tensor, log_sums: Tensor, weights: dict[str, Tensor], eps: float
+) -> tuple[Tensor, Tensor]:
+    stream = stream + F.linear(merge(outputs, log_sums).to(stream.dtype), weights["out"])
+    gate, up = F.linear(_norm(stream, weights["mlp_norm"], eps), weights["gate_up"]).chunk(2, dim=1)
+    return stream, F.linear(F.silu(gate) * up, weights["down"])

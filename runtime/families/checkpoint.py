@@ -1,0 +1,97 @@
+"""Strict conversion between a model folder and a family's weights, one tensor at a time."""
+
+import json
+import math
+import shutil
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from runtime.errors import ModelError
+from runtime.families.backbone import Weight
+from runtime.families.base import Family
+from runtime.families.files import INDEX, StoredTensors, read_json
+from runtime.models import DESCRIPTION_FILES
+
+WeightSource = Callable[[Weight], Tensor]
+_SHARD_BYTES = 2**31
+
+
+def mismatches(family: Family, shapes: Mapping[str, tuple[int, ...]]) -> str:
+    """Names the tensors that are missing, extra or misshapen; empty if there are none."""
+    expected = {weight.name: weight.shape for weight in family.weights}
+    problems = [f"{name} is missing" for name in expected if name not in shapes]
+    for name, shape in shapes.items():
+        if name in expected and shape != expected[name]:
+            problems.append(f"{name} has shape {list(shape)}, not {list(expected[name])}")
+        elif name not in expected and not family.is_unused(name):
+            problems.append(f"{name} is not a tensor of this model")
+    more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
+    return "; ".join(problems[:5]) + more
+
+
+def stored_weights(family: Family, folder: Path) -> WeightSource:
+    stored = StoredTensors(folder)
+    if problems := mismatches(family, stored.shapes):
+        raise ModelError(f"{folder} does not match its config.json: {problems}")
+    return lambda weight: stored.read(weight.name)
+
+
+def random_weights(seed: int, device: torch.device) -> WeightSource:
+    """Each tensor has its own stream, so the result does not depend on which rank draws it."""
+
+    def draw(weight: Weight) -> Tensor:
+        if len(weight.shape) == 1:
+            return torch.ones(weight.shape, device=device)
+        stream = torch.Generator(device).manual_seed(zlib.crc32(weight.name.encode(), seed))
+        return torch.empty(weight.shape, device=device).normal_(0, 0.02, generator=stream)
+
+    return draw
+
+
+def save_model(family: Family, weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
+    """Writes a model in the format it came in, with its tokenizer and frozen tensors."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for file in chain.from_iterable(map(family.folder.glob, DESCRIPTION_FILES)):
+        if file.name != INDEX:
+            shutil.copyfile(file, folder / file.name)
+    frozen: Iterable[tuple[str, Tensor]] = ()
+    if any(family.folder.glob("*.safetensors")):
+        base = StoredTensors(family.folder)
+        frozen = ((name, base.read(name)) for name in filter(family.is_frozen, base.shapes))
+    files, shapes, dtypes, size = {}, {}, {}, 0
+    for number, shard in enumerate(_shards(chain(weights, frozen)), 1):
+        file_name = f"model-{number:05d}.safetensors"
+        save_file(shard, folder / file_name, metadata={"format": "pt"})
+        for name, tensor in shard.items():
+            files[name], shapes[name], dtypes[name] = file_name, tuple(tensor.shape), tensor.dtype
+            size += tensor.nbytes
+    if problems := mismatches(family, shapes):
+        raise ModelError(f"cannot save the model: {problems}")
+    config = read_json(folder / "config.json")
+    config.pop("torch_dtype", None)
+    config["dtype"] = str(dtypes[family.weights[0].name]).removeprefix("torch.")
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    index = {"metadata": {"total_size": size}, "weight_map": files}
+    (folder / INDEX).write_text(json.dumps(index, indent=2))
+
+
+def _shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    shard: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in tensors:
+        if shard and size + tensor.nbytes > _SHARD_BYTES:
+            yield shard
+            shard, size = {}, 0
+        shard[name] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        size += tensor.nbytes
+    yield shard
+
+
+def parameter_count(family: Family) -> int:
+    return sum(math.prod(weight.shape) for weight in family.weights)

@@ -1,0 +1,45 @@
+"""Reads the files of a model folder."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from runtime.errors import ModelError
+
+INDEX = "model.safetensors.index.json"
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ModelError(f"cannot read {file}: {error}") from None
+    if not isinstance(content, dict):
+        raise ModelError(f"{file} must hold a JSON object")
+    return content
+
+
+class StoredTensors:
+    """A folder's safetensors, read one at a time. Its index, if any, says which ones count."""
+
+    def __init__(self, folder: Path) -> None:
+        index = read_json(folder / INDEX)["weight_map"] if (folder / INDEX).is_file() else None
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._files: dict[str, Path] = {}
+        for shard in sorted(set(index.values())) if index else ["model.safetensors"]:
+            try:
+                with safe_open(folder / shard, "pt") as file:
+                    for name in file.keys():  # noqa: SIM118 (not a dict)
+                        if index is None or index.get(name) == shard:
+                            self.shapes[name] = tuple(file.get_slice(name).get_shape())
+                            self._files[name] = folder / shard
+            except (OSError, SafetensorError) as error:
+                raise ModelError(f"cannot read {folder / shard}: {error}") from None
+
+    def read(self, name: str) -> Tensor:
+        with safe_open(self._files[name], "pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+        return tensor

@@ -1,0 +1,109 @@
+"""Dense text models (Qwen3, Llama): the one-cell case."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import jinja2
+import numpy as np
+import torch
+from torch import Tensor
+
+from runtime.errors import DataError, ModelError
+from runtime.families.backbone import Backbone, Weight
+from runtime.families.base import Move, Renderer
+from runtime.families.files import read_json
+from runtime.trajectory import Ids, Output, Row
+
+
+class Text:
+    cells = 1
+    makes: Literal["text", "audio"] = "text"
+
+    def __init__(self, folder: Path, config: dict[str, Any]) -> None:
+        self.folder = folder
+        self._config = config
+        self.backbone = Backbone.from_config(config)
+        self.choices = self.backbone.vocabulary
+        table = (self.choices, self.backbone.hidden)
+        self.weights: Sequence[Weight] = [
+            Weight("model.embed_tokens.weight", table, "action_embedding"),
+            *self.backbone.weights("model."),
+            *([] if self.backbone.tied else [Weight("lm_head.weight", table, "head")]),
+        ]
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        # Given a folder with no tokenizer, transformers builds an empty one without complaint.
+        if not (self.folder / "tokenizer.json").is_file():
+            raise ModelError(f"{self.folder} has no tokenizer.json")
+        return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+
+    @cached_property
+    def stop_ids(self) -> tuple[int, ...]:
+        """Every id that the config, the generation config or the tokenizer calls an end."""
+        generation = self.folder / "generation_config.json"
+        stated = [
+            self._tokenizer.eos_token_id,
+            self._config.get("eos_token_id"),
+            read_json(generation).get("eos_token_id") if generation.is_file() else None,
+        ]
+        ids = [int(i) for entry in stated if entry is not None for i in np.ravel(entry)]
+        if not ids:
+            raise ModelError(f"{self.folder} names no eos_token_id, so no sample could end")
+        return tuple(dict.fromkeys(ids))
+
+    def is_unused(self, name: str) -> bool:
+        return name == "lm_head.weight" or name.endswith(".rotary_emb.inv_freq")
+
+    def is_frozen(self, name: str) -> bool:
+        return False
+
+    def prompt_text(self, row: Row) -> str:
+        prompt = row["prompt"]
+        if self._tokenizer.chat_template is None:
+            if not isinstance(prompt, str):
+                raise DataError("the prompt is a chat, but the model has no chat template")
+            return self._opening + prompt
+        chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        try:
+            text: str = self._tokenizer.apply_chat_template(
+                chat, tokenize=False, add_generation_prompt=True
+            )
+        except jinja2.TemplateError as error:
+            raise DataError(f"the model's chat template refuses the prompt: {error}") from None
+        return text
+
+    @cached_property
+    def _opening(self) -> str:
+        """The BOS that the tokenizer puts before plain text, if any. A template writes its own."""
+        adds_bos = self._tokenizer.encode("")[:1] == [self._tokenizer.bos_token_id]
+        return str(self._tokenizer.bos_token) if adds_bos else ""
+
+    def tokenize(self, texts: list[str]) -> list[list[int]]:
+        ids: list[list[int]] = self._tokenizer(texts, add_special_tokens=False, verbose=False)[
+            "input_ids"
+        ]
+        return ids
+
+    def demonstration(self, row: Row) -> Ids:
+        if not isinstance(completion := row.get("completion"), str):
+            raise DataError("a supervised row needs a `completion` text")
+        return np.array([*self.tokenize([completion])[0], self.stop_ids[0]], np.int32)[:, None]
+
+    def move(self, step: Tensor, drawn: Tensor, memory: Tensor) -> Move:
+        finished = torch.stack([drawn[:, 0] == stop for stop in self.stop_ids]).any(dim=0)
+        return Move(drawn, torch.ones_like(drawn, dtype=torch.bool), memory, finished)
+
+    def renderer(self, device: torch.device, *, random_weights: bool) -> Renderer:
+        def render(samples: list[Ids]) -> list[Output]:
+            said = [a[:-1, 0] if a[-1, 0] in self.stop_ids else a[:, 0] for a in samples]
+            texts = self._tokenizer.backend_tokenizer.decode_batch(
+                [ids.tolist() for ids in said], skip_special_tokens=True
+            )
+            return [Output(text=text) for text in texts]
+
+        return render

@@ -1,0 +1,80 @@
+"""Reads a recipe and its `key=value` overrides into `Settings`."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from runtime.config import Settings
+from runtime.errors import SettingsError
+
+
+def load_recipe(file: Path, overrides: Iterable[str] = ()) -> Settings:
+    """Input paths in the file are relative to it; `output` and overrides, to the current folder."""
+    try:
+        tree = yaml.safe_load(file.read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise SettingsError(f"cannot read {file}: {' '.join(str(error).split())}") from None
+    if not isinstance(tree, dict):
+        raise SettingsError(f"{file} must hold settings as `key: value` lines")
+    _anchor_inputs(tree, file.absolute().parent)
+    for override in overrides:
+        _apply(tree, override)
+    _anchor_inputs(tree, Path.cwd())
+    tree["output"] = _absolute(tree.get("output", f"runs/{file.stem}"), Path.cwd())
+    try:
+        return Settings.model_validate(tree)
+    except ValidationError as error:
+        raise SettingsError("\n".join(map(_explain, error.errors()))) from None
+
+
+def _explain(problem: Any) -> str:
+    key = ".".join(map(str, problem["loc"]))
+    message: str = problem["msg"].removeprefix("Value error, ")
+    if not isinstance(problem["input"], dict):
+        key += f"={problem['input']!r}"
+    return f"{key}: {message}" if key else message
+
+
+def _apply(tree: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise SettingsError(f"'{override}' is not of the form key=value")
+    *parents, last = key.split(".")
+    node: Any = tree
+    try:
+        for part in parents:
+            if isinstance(node, dict) and node.get(part) is None:
+                node[part] = {}
+            node = node[int(part) if isinstance(node, list) else part]
+        # Scalars stay text for their setting to convert: YAML would read `output=007` as 7.
+        value = yaml.safe_load(text) if text == "null" or text.startswith(("[", "{")) else text
+        node[int(last) if isinstance(node, list) else last] = value
+    except yaml.YAMLError:
+        raise SettingsError(f"{key}: '{text}' is not valid YAML") from None
+    except (TypeError, ValueError, IndexError):
+        raise SettingsError(f"{key}: there is no such setting or list entry") from None
+
+
+def _absolute(path: Any, base: Path) -> Any:
+    return str(base / Path(path).expanduser()) if isinstance(path, str) and path else path
+
+
+def _anchor_inputs(tree: dict[str, Any], base: Path) -> None:
+    def section(node: Any) -> dict[str, Any]:
+        return node if isinstance(node, dict) else {}
+
+    for parent, key in (("data", "train"), ("data", "eval"), ("sft", "data")):
+        if key in (node := section(tree.get(parent))):
+            node[key] = _absolute(node[key], base)
+    rewards = tree.get("rewards")
+    rewards = list(map(section, rewards)) if isinstance(rewards, list) else []
+    # A model that is no folder is left as it is, to be looked up on the hub.
+    for node, key in ((section(tree.get("model")), "path"), *((r, "model") for r in rewards)):
+        if isinstance(folder := _absolute(node.get(key), base), str) and Path(folder).is_dir():
+            node[key] = folder
+    for reward in rewards:
+        if ".py:" in str(reward.get("function")):
+            reward["function"] = _absolute(reward["function"], base)

@@ -1,0 +1,59 @@
+"""Lets another process on the same device map a flat buffer."""
+
+import mmap
+import os
+import pickle
+import uuid
+import weakref
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
+
+from runtime.devices import gpu_uuid
+from runtime.refit.protocol import Descriptor, Entry, Link
+
+
+def describe_process(device: torch.device, dtype: torch.dtype) -> Descriptor:
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    host = f"{boot}/{os.stat('/proc/self/ns/pid').st_ino}"
+    if gpu := gpu_uuid(device):
+        return Descriptor(host, gpu, dtype_name(dtype), ("ipc",))
+    return Descriptor(host, "cpu", dtype_name(dtype), ("shared-memory",))
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def view_of(buffer: Tensor, entry: Entry) -> Tensor:
+    dtype = getattr(torch, entry.dtype)
+    size = torch.Size(entry.shape).numel() * dtype.itemsize
+    return buffer[entry.offset : entry.offset + size].view(dtype).view(entry.shape)
+
+
+class SharedBuffer:
+    def __init__(self, size: int, device: torch.device) -> None:
+        name = uuid.uuid4().hex
+        if device.type == "cuda":
+            self.bytes = torch.empty(size, dtype=torch.uint8, device=device)
+            # Pickled, so that WeightSync can pass it on without importing torch.
+            self.link = Link("ipc", name, pickle.dumps(reduce_tensor(self.bytes)[1]))
+        else:
+            # An anonymous file, unlike one in /dev/shm, cannot outlive a killed process.
+            file = os.memfd_create("antiphon-refit")
+            weakref.finalize(self, os.close, file)
+            os.ftruncate(file, size)
+            self.bytes = torch.frombuffer(mmap.mmap(file, size), dtype=torch.uint8)
+            self.link = Link("shared-memory", name, f"/proc/{os.getpid()}/fd/{file}")
+
+
+def open_buffer(link: Link, device: torch.device) -> Tensor:
+    if link.transport == "ipc":
+        arguments = pickle.loads(link.address)
+        # Argument 6 is the GPU's index, which differs when processes see different GPUs.
+        buffer: Tensor = rebuild_cuda_tensor(*arguments[:6], device.index, *arguments[7:])
+        return buffer
+    with open(link.address, "r+b") as file:
+        return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8)

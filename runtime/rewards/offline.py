@@ -1,0 +1,63 @@
+"""Scores ready-made rows from a file, with no cluster."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from itertools import batched
+from pathlib import Path
+from typing import Any
+
+from runtime.audio import Audio
+from runtime.config import Settings
+from runtime.data.rows import at_line, read_rows
+from runtime.errors import DataError, SettingsError
+from runtime.rewards.base import Reward, Sample
+from runtime.rewards.combine import combine
+from runtime.trajectory import Row, Score
+
+_ROWS_AT_ONCE = 64
+
+
+def score_file(settings: Settings, file: Path) -> Iterator[dict[str, Any]]:
+    """Every row is checked before a model loads. Audio paths are relative to the file."""
+    if not settings.rewards:
+        raise SettingsError("rewards: the recipe has none")
+    rows = read_rows(file)
+    for line, row in rows.items():
+        with at_line(file, line):
+            _check(row, {reward.needs for reward in settings.rewards}, file.parent)
+            for reward in settings.rewards:
+                reward.check_row(row["prompt"], row)
+    device = "cpu"
+    if settings.device != "cpu" and any(reward.uses_model for reward in settings.rewards):
+        import torch
+
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    rewards = [reward.build(device, settings.deterministic) for reward in settings.rewards]
+    with asyncio.Runner() as runner:
+        for lines in batched(rows, _ROWS_AT_ONCE):
+            samples = [_sample(rows[line], file.parent) for line in lines]
+            scores = combine(settings.rewards, runner.run(_score(rewards, samples)))
+            for line, score in zip(lines, scores, strict=True):
+                failure = {"failure": score.failure} if score.failure else {}
+                yield {"line": line, "reward": score.reward, **failure, **score.details}
+
+
+def _check(row: Row, needs: set[str | None], folder: Path) -> None:
+    if not {"completion", "audio"} & row.keys():
+        raise DataError("the row needs a `completion` or an `audio` path")
+    if ("text" in needs or "completion" in row) and not isinstance(row.get("completion"), str):
+        raise DataError("the row needs a `completion` text")
+    if "audio" in needs or "audio" in row:
+        if not isinstance(row.get("audio"), str):
+            raise DataError("the row needs an `audio` path")
+        if not (folder / row["audio"]).is_file():
+            raise DataError(f"there is no file {folder / row['audio']}")
+
+
+def _sample(row: Row, folder: Path) -> Sample:
+    audio = Audio((folder / row["audio"]).read_bytes()) if "audio" in row else None
+    return Sample(row["prompt"], row.get("completion"), audio, row)
+
+
+async def _score(rewards: Sequence[Reward], samples: list[Sample]) -> list[list[Score]]:
+    return await asyncio.gather(*(reward.score(samples) for reward in rewards))

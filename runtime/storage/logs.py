@@ -1,0 +1,48 @@
+"""The run's JSONL files. Lines are in order of `step`, so only their ends are ever read."""
+
+import json
+import mmap
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+Line = Mapping[str, Any]
+
+
+def encode_lines(lines: Iterable[Line]) -> bytes:
+    text = "".join(json.dumps(line, ensure_ascii=False, allow_nan=False) + "\n" for line in lines)
+    # JSON allows these raw, but many readers take them for line ends.
+    return text.translate({code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}).encode()
+
+
+class Log:
+    def __init__(self, file: Path) -> None:
+        self.file = file
+
+    def append(self, lines: Iterable[Line]) -> None:
+        with self.file.open("ab") as file:
+            file.write(encode_lines(lines))
+            file.flush()
+            os.fsync(file.fileno())
+
+    def last(self) -> Line | None:
+        return next((line for _, line in self._backwards()), None)
+
+    def cut_from(self, step: int) -> None:
+        """Drops the lines of `step` and later, and one that a crash left unfinished."""
+        if self.file.exists():
+            end = next((end for end, line in self._backwards() if line["step"] < step), 0)
+            os.truncate(self.file, end)
+
+    def _backwards(self) -> Iterator[tuple[int, Line]]:
+        if not self.file.exists() or not self.file.stat().st_size:
+            return
+        with self.file.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as text:
+            end = text.rfind(b"\n") + 1
+            while end:
+                start = text.rfind(b"\n", 0, end - 1) + 1
+                with suppress(ValueError):
+                    yield end, json.loads(text[start:end])
+                end = start

@@ -1,0 +1,154 @@
+"""A run's `output`: what is where, who may write to it, and what a resume must leave unchanged."""
+
+import fcntl
+import hashlib
+import json
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from runtime.config import Settings
+from runtime.errors import RunFolderError
+from runtime.storage import durable
+from runtime.storage.ledger import Ledger, step_folders, step_name
+from runtime.storage.logs import Log
+
+_FORMAT = 1
+# These change how a run is carried out, not what it computes. Inputs may move, and are compared
+# by content.
+_FREE_TO_CHANGE = (
+    *("about", "output", "steps", "device", "engine", "refit", "checkpoint", "eval.every"),
+    *("rollout.timeout", "train.timeout", "train.parallel", "train.tokens_per_microbatch"),
+    *("objective.max_gap", "objective.max_gap_p99", "objective.max_stale_gap"),
+    *("model.path", "data", "sft.data"),
+    *("rewards.timeout", "rewards.concurrency", "rewards.queue", "rewards.batch_size"),
+)
+
+
+class RunFolder:
+    def __init__(self, output: Path) -> None:
+        self.path = output
+        self.ledger = Ledger(output)
+        self.metrics, self.samples, self.evaluations, self.sft = (
+            Log(output / f"{name}.jsonl") for name in ("metrics", "samples", "eval", "sft")
+        )
+        self.warm_start = output / "warm-start"
+        self._config, self._inputs = output / "config.yaml", output / "inputs.json"
+
+    @contextmanager
+    def claim(self, settings: Settings, inputs: Mapping[str, str]) -> Iterator[None]:
+        """Holds the folder for one driver. `inputs` are the `fingerprint`s of what it reads."""
+        try:
+            durable.make_folder(self.path)
+            names = {path.name for path in self.path.iterdir()}
+            if names and ".lock" not in names and not self._inputs.exists():
+                raise RunFolderError(f"{self.path} is not empty, and is not a run folder")
+            lock = (self.path / ".lock").open("w")
+        except OSError as error:
+            raise RunFolderError(f"cannot write to {self.path}: {error.strerror}") from None
+        with lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise RunFolderError(f"another run is writing to {self.path}") from None
+            config = settings.model_dump(mode="json")
+            self._refuse_changes(config, inputs)
+            record = json.dumps({"format": _FORMAT, "fingerprints": inputs}, indent=2)
+            durable.write_file(self._inputs, record.encode())
+            durable.write_file(self._config, yaml.safe_dump(config, sort_keys=False).encode())
+            yield
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / "checkpoints" / step_name(step)
+
+    @property
+    def last_checkpoint(self) -> int:
+        """The number of steps that the newest checkpoint holds; 0 if there is none."""
+        step = max(step_folders(self.path / "checkpoints"), default=0)
+        if step and _read(self.checkpoint(step) / "checkpoint.json")["format"] != _FORMAT:
+            raise RunFolderError(f"{self.checkpoint(step)} needs a newer version of Antiphon")
+        return step
+
+    def commit_checkpoint(self, partial: Path, step: int, keep: int) -> None:
+        (partial / "checkpoint.json").write_text(json.dumps({"format": _FORMAT, "step": step}))
+        durable.commit_folder(partial)
+        kept = step_folders(partial.parent)
+        while len(kept) > keep:
+            durable.remove_folder(kept.pop(min(kept)))
+        self.ledger.forget_before(min(kept))
+
+    def rewind(self, step: int) -> None:
+        """Cuts the logs back to a checkpoint: what came after it did not survive."""
+        self.metrics.cut_from(step)
+        self.samples.cut_from(step)
+        self.evaluations.cut_from(step + 1)
+        lost = [path for at, path in step_folders(self.path / "eval").items() if at > step]
+        for folder in (*lost, *self.path.glob(f"checkpoints/*{durable.PARTIAL}")):
+            shutil.rmtree(folder)
+
+    def _refuse_changes(self, config: dict[str, Any], inputs: Mapping[str, str]) -> None:
+        """Only results bind: a run that failed at the start may be corrected freely."""
+        has_trained = self.last_checkpoint or not self.ledger.is_empty
+        if not has_trained and not self.warm_start.exists():
+            self.evaluations.cut_from(0)
+            return
+        stored = _read(self._config)
+        if stored.get("format") != _FORMAT:
+            raise RunFolderError(f"{self.path} needs a newer version of Antiphon")
+        before = _flatten(Settings.model_validate(stored).model_dump(mode="json"))
+        now = _flatten(config)
+        changes = {
+            key: f"{key} was {before.get(key)}, and is now {now.get(key)}"
+            for key in before | now
+            if before.get(key) != now.get(key) and not _is_under(key, _FREE_TO_CHANGE)
+        }
+        fingerprints = _read(self._inputs)["fingerprints"]
+        for key in fingerprints | dict(inputs):
+            if fingerprints.get(key) != inputs.get(key):
+                changes[key] = f"the content of {key} has changed"
+        if not has_trained:
+            changes = {k: v for k, v in changes.items() if _is_under(k, ("model", "sft", "seed"))}
+            self.evaluations.cut_from(0)
+        if changes:
+            raise RunFolderError(
+                f"cannot resume {self.path}: {'; '.join(changes.values())}. Undo that, or choose "
+                "another `output`."
+            )
+
+
+def fingerprint(*files: Path) -> str:
+    """Hashes the files' contents. Of a weights file it reads 256 evenly spread pieces."""
+    digest = hashlib.sha256()
+    for path in files:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            if path.suffix != ".safetensors":
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+                continue
+            for piece in range(256):
+                file.seek(size * piece // 256)
+                digest.update(file.read(2**16))
+    return digest.hexdigest()
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        return dict(yaml.safe_load(file.read_bytes()))
+    except (OSError, yaml.YAMLError, TypeError, ValueError) as error:
+        raise RunFolderError(f"{file} is damaged: {' '.join(str(error).split())}") from None
+
+
+def _flatten(node: Any, key: str = "") -> dict[str, Any]:
+    if not isinstance(node, dict | list):
+        return {key.removeprefix("."): node}
+    items = node.items() if isinstance(node, dict) else enumerate(node)
+    return {k: v for name, child in items for k, v in _flatten(child, f"{key}.{name}").items()}
+
+
+def _is_under(key: str, prefixes: tuple[str, ...]) -> bool:
+    named = ".".join(part for part in key.split(".") if not part.isdecimal())
+    return f"{named}.".startswith(tuple(f"{prefix}." for prefix in prefixes))

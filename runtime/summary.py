@@ -1,0 +1,53 @@
+"""Turns scored groups into the lines of the run's logs."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+from typing import Any
+
+from runtime.trajectory import Group, Stop
+
+
+def sample_lines(groups: Sequence[Group]) -> Iterator[dict[str, Any]]:
+    for group in groups:
+        for index, (sample, score) in enumerate(zip(group.samples, group.scores, strict=True)):
+            optional = {
+                "text": sample.output.text,
+                "media": sample.output.media,
+                "failure": score.failure,
+                "details": score.details or None,
+            }
+            yield {
+                "step": group.step,
+                "prompt_id": group.prompt.id,
+                "sample": index,
+                "reward": score.reward,
+                "length": len(sample),
+                "stop": sample.stop,
+                "weight_version": int(sample.versions[0, 1]),
+                "incarnation": int(sample.versions[0, 0]),
+                **{key: value for key, value in optional.items() if value is not None},
+            }
+
+
+def summarise(groups: Sequence[Group]) -> dict[str, float]:
+    """Needs at least one scored sample. Failed ones are counted, and in no reward's average."""
+    samples = [sample for group in groups for sample in group.samples]
+    scores = [score for group in groups for score in group.scores if score.reward is not None]
+    details = defaultdict(list)
+    for score in scores:
+        for key, value in score.details.items():
+            if not isinstance(value, str):
+                details[key].append(value)
+    summary = {
+        "reward": fmean(score.reward for score in scores if score.reward is not None),
+        "samples": len(samples),
+        "reward_failures": len(samples) - len(scores),
+        "length": fmean(map(len, samples)),
+        "truncated": fmean(sample.stop == Stop.TRUNCATED for sample in samples),
+        **{key: fmean(values) for key, values in details.items()},
+    }
+    if errors := next((key for key in details if key.endswith("/errors")), None):
+        units = errors.removesuffix("errors") + "units"
+        summary["error_rate"] = sum(details[errors]) / sum(details[units])
+    return summary

@@ -1,0 +1,73 @@
+"""Log-probabilities of the taken actions, in fp32, without ever holding all the logits."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runtime.devices import fp32_logits, fused
+
+_LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**29}
+
+
+def cell_logprobs(hidden: Tensor, head: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    """From [steps, hidden] states and a [cells * choices, hidden] head, returns [steps, cells]."""
+    logprobs: Tensor = _Head.apply(hidden, head, targets, 1 / temperature)
+    return logprobs
+
+
+class _Head(torch.autograd.Function):
+    """Keeps only each softmax's normaliser, and makes a chunk's logits again for its gradient."""
+
+    @staticmethod
+    def forward(
+        context: Any, hidden: Tensor, head: Tensor, targets: Tensor, scale: float
+    ) -> Tensor:
+        logprobs, log_sums = hidden.new_empty((2, *targets.shape), dtype=torch.float32)
+        for rows, logits in _chunks(hidden, head, targets.shape[1]):
+            logprobs[rows], log_sums[rows] = _normalise(logits, targets[rows], scale)
+        context.save_for_backward(hidden, head, targets, log_sums)
+        context.scale = scale
+        return logprobs.clone()
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        hidden, head, targets, log_sums = context.saved_tensors
+        hidden_grad, head_grad = torch.empty_like(hidden), torch.zeros_like(head)
+        upstream = upstream.contiguous()
+        for rows, logits in _chunks(hidden, head, targets.shape[1]):
+            logit_grad = _logit_grad(
+                logits, targets[rows], log_sums[rows], upstream[rows], context.scale, head.dtype
+            )
+            torch.mm(logit_grad, head, out=hidden_grad[rows])
+            head_grad.addmm_(logit_grad.T, hidden[rows])
+        return hidden_grad, head_grad, None, None
+
+
+def _chunks(hidden: Tensor, head: Tensor, cells: int) -> Iterator[tuple[slice, Tensor]]:
+    steps = len(hidden)
+    count = min(steps, -(-steps * len(head) // _LOGITS_PER_CHUNK[hidden.device.type]))
+    for index in range(count):
+        rows = slice(index * steps // count, (index + 1) * steps // count)
+        yield rows, fp32_logits(hidden[rows], head).unflatten(1, (cells, -1))
+
+
+@fused(0, 1)
+def _normalise(logits: Tensor, targets: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    log_sums = (logits * scale).logsumexp(dim=-1)
+    return logits.gather(-1, targets[..., None])[..., 0] * scale - log_sums, log_sums
+
+
+@fused(0, 1, 2, 3)
+def _logit_grad(
+    logits: Tensor,
+    targets: Tensor,
+    log_sums: Tensor,
+    upstream: Tensor,
+    scale: float,
+    dtype: torch.dtype,
+) -> Tensor:
+    taken = torch.arange(logits.shape[-1], device=logits.device) == targets[..., None]
+    probabilities = (logits * scale - log_sums[..., None]).exp()
+    return ((taken.float() - probabilities) * (upstream * scale)[..., None]).to(dtype).flatten(1)

@@ -1,0 +1,209 @@
+import dataclasses
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from runtime.config import ObjectiveSettings
+from runtime.errors import TrainingError
+from runtime.objective import advantages
+from runtime.training import head
+from runtime.training.grpo import GrpoStep
+from runtime.training.packing import Branch, Tree
+from runtime.training.sft import supervised_step
+from runtime.trajectory import Score
+from tests.support.models import Reference
+from tests.support.parts import (
+    DEVICE,
+    assert_same_tensors,
+    copy_of,
+    new_trainer,
+    recorded_groups,
+)
+
+
+def trees_of(groups):
+    return [
+        Tree(group.prompt.tokens, [Branch(s.actions, s.mask) for s in group.samples])
+        for group in groups
+    ]
+
+
+def grpo(trainer, waves, updates=1, **objective):
+    step = GrpoStep(trainer, ObjectiveSettings(**objective), 1.0, updates)
+    for groups in waves:
+        step.learn(groups)
+    return step
+
+
+def summed_gradient(trainer, waves, **objective):
+    grpo(trainer, waves, **objective)
+    trainer.reduce()
+    return copy_of(trainer.weights(gradient=True))
+
+
+def with_samples(groups, **changes):
+    def change(sample):
+        return dataclasses.replace(sample, **{k: f(sample) for k, f in changes.items()})
+
+    return [dataclasses.replace(g, samples=tuple(map(change, g.samples))) for g in groups]
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.5])
+def test_logprobs_match_transformers(model, temperature):
+    reference, trainer = Reference(model), new_trainer(model)
+    trees = trees_of(recorded_groups(model, reference))
+    prompts = {id(branch): tree.prompt for tree in trees for branch in tree.branches}
+    (pack,) = trainer.pack(trees)
+    expected = [
+        reference.logprobs(prompts[id(b)], b.actions, b.mask, temperature) for b in pack.branches
+    ]
+    (ours,) = trainer.logprobs([pack], temperature)
+    torch.testing.assert_close(ours.cpu(), torch.cat(expected), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("average", ["step", "sample"])
+@pytest.mark.parametrize("tokens", [4096, 16])
+def test_packed_gradient_equals_transformers_on_whole_rows(model, average, tokens, monkeypatch):
+    monkeypatch.setitem(head._LOGITS_PER_CHUNK, DEVICE.type, 200)
+    reference = Reference(model)
+    groups, count = recorded_groups(model, reference), 0
+    for group in groups:
+        of_group = advantages([score.reward for score in group.scores])
+        for sample, advantage in zip(group.samples, of_group, strict=True):
+            logprobs = reference.logprobs(group.prompt.tokens, sample.actions, sample.mask)
+            (-advantage * (logprobs.sum() if average == "step" else logprobs.mean())).backward()
+            count += len(sample) if average == "step" else 1
+    expected = {name: parameter.grad for name, parameter in reference.parameters.items()}
+    waves = [groups[:1], groups[1:]]
+    assert_same_tensors(
+        summed_gradient(new_trainer(model, tokens), waves, average=average), expected
+    )
+    metrics = grpo(new_trainer(model, tokens), waves, average=average).finish()
+    norm = torch.cat([gradient.flatten() for gradient in expected.values()]).norm() / count
+    assert metrics["grad_norm"] == pytest.approx(float(norm), rel=1e-4)
+    assert metrics["logprob_gap_max"] < 1e-4 and metrics["clipped"] == 0
+
+
+def test_updates_equal_torch_adam_with_clipping(models):
+    reference = Reference(models["llama"])
+    trainer = new_trainer(models["llama"], lr=1e-2, max_grad_norm=0.5)
+    adam = torch.optim.Adam(reference.parameters.values(), lr=1e-2, betas=(0.9, 0.99))
+    for seed in range(3):
+        trees = trees_of(recorded_groups(models["llama"], reference, seed=seed))
+        rows = [reference.logprobs(t.prompt, b.actions, b.mask) for t in trees for b in t.branches]
+        adam.zero_grad()
+        (loss := -torch.cat(rows).mean()).backward()
+        assert torch.nn.utils.clip_grad_norm_(reference.parameters.values(), 0.5) > 0.5
+        adam.step()
+        assert supervised_step(trainer, trees)["loss"] == pytest.approx(loss.item(), rel=1e-4)
+    assert_same_tensors(copy_of(trainer.weights()), reference.parameters, 1e-3)
+
+
+def test_the_head_divides_by_the_temperature():
+    logprob = head.cell_logprobs(
+        torch.ones(1, 1), torch.tensor([[2.0], [1.0], [0.0]]), torch.tensor([[0]]), 0.5
+    )
+    assert logprob.item() == pytest.approx(-0.143, abs=5e-4)
+
+
+def test_a_failed_score_has_no_gradient_and_no_weight(models):
+    model = models["qwen3"]
+    (group,) = recorded_groups(model, Reference(model), rewards=[(1, 0, None, 1)])
+    kept = [0, 1, 3]
+    without = dataclasses.replace(
+        group,
+        samples=tuple(group.samples[i] for i in kept),
+        scores=tuple(group.scores[i] for i in kept),
+    )
+    ours, theirs = (grpo(new_trainer(model), [[g]]).finish() for g in (group, without))
+    assert ours == theirs and ours["grad_norm"] > 0
+
+
+@pytest.mark.parametrize(("name", "action"), [("qwen3", 1), ("higgs", 0)])
+def test_the_pad_id_and_code_zero_are_trained(models, name, action):
+    trainer = new_trainer(models[name], lr=1e-2)
+    actions = np.full((1, 8 if name == "higgs" else 1), action, np.int32)
+    trees = [Tree(np.array([4, 5], np.int32), [Branch(actions, np.ones_like(actions, bool))])]
+    (before,) = trainer.logprobs(trainer.pack(trees), 1.0)
+    supervised_step(trainer, trees)
+    assert before < trainer.logprobs(trainer.pack(trees), 1.0)[0] < 0
+
+
+def test_several_updates_measure_their_ratio_from_the_weights_before_the_first(models):
+    model = models["qwen3"]
+    groups = recorded_groups(model, Reference(model))
+    metrics = grpo(new_trainer(model, lr=0.05), [groups], updates=3).finish()
+    assert metrics["logprob_gap_max"] < 1e-4 and metrics["clipped"] > 0.1
+
+
+def test_kl_is_zero_at_the_start_and_pulls_back_towards_it(models):
+    model = models["qwen3"]
+    groups = recorded_groups(model, Reference(model))
+    trainer = new_trainer(model, lr=2e-3, betas=(0, 0.99), keep_reference=True)
+    loose = {"kl": 1.0, "max_gap": 99, "max_gap_p99": 99}
+    assert grpo(trainer, [groups], **loose).finish()["kl"] == 0
+    flat = [dataclasses.replace(g, scores=(Score(1.0),) * len(g.scores)) for g in groups]
+    first, *_, last = (grpo(trainer, [flat], **loose).finish()["kl"] for _ in range(4))
+    assert 0 < last < first / 2
+
+
+@pytest.mark.parametrize(
+    ("shift", "step", "setting"),
+    [
+        (lambda s: s.logprobs - 0.2, 0, "max_gap="),
+        (lambda s: s.logprobs - 3 * (len(s) == 1), 0, "max_gap_p99="),
+        (lambda s: s.logprobs - 2, 1, "max_stale_gap="),
+    ],
+)
+def test_a_gap_past_its_bound_stops_the_update(models, shift, step, setting):
+    model = models["qwen3"]
+    groups = with_samples(recorded_groups(model, Reference(model)), logprobs=shift)
+    trainer = new_trainer(model, lr=1e-2)
+    before = copy_of(trainer.weights())
+    with pytest.raises(TrainingError, match=setting):
+        grpo(trainer, [[dataclasses.replace(g, step=step) for g in groups]]).finish()
+    assert_same_tensors(copy_of(trainer.weights()), before, 0)
+
+
+def test_a_non_finite_gradient_is_never_applied(models):
+    model = models["qwen3"]
+    trainer = new_trainer(model, lr=1e-2)
+    before = copy_of(trainer.weights())
+    packs = trainer.pack(trees_of(recorded_groups(model, Reference(model))))
+    trainer.accumulate(packs, 1.0, lambda _, logprobs: logprobs.sum() * torch.inf)
+    with pytest.raises(TrainingError, match="not applied"):
+        trainer.update(1)
+    assert_same_tensors(copy_of(trainer.weights()), before, 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_checkpoint_restores_weights_adam_and_the_schedule(models, dtype, tmp_path):
+    model = models["higgs"]
+    trees = trees_of(recorded_groups(model, Reference(model)))
+    first, second = (new_trainer(model, dtype=dtype, lr=1e-2, schedule="cosine") for _ in range(2))
+    for _ in range(2):
+        supervised_step(first, trees)
+    first.save(tmp_path)
+    second.load(tmp_path, step=2)
+    for _ in range(2):
+        assert supervised_step(first, trees) == supervised_step(second, trees)
+    assert_same_tensors(copy_of(second.weights()), copy_of(first.weights()), 0)
+
+
+def test_the_mean_over_steps_does_not_depend_on_micro_batches_or_ranks(models, tmp_path):
+    def run(ranks):
+        folder = tmp_path / str(ranks)
+        folder.mkdir()
+        command = [sys.executable, "-m", "tests.support.ranks", models["qwen3"], folder, str(ranks)]
+        for process in [subprocess.Popen([*command, str(rank)]) for rank in range(ranks)]:
+            assert process.wait(300) == 0
+        return json.loads((folder / "losses.json").read_text()), torch.load(folder / "gradients")
+
+    (losses, gradients), (split_losses, split_gradients) = run(1), run(2)
+    assert losses + split_losses == pytest.approx([0.2] * 6)
+    for other in gradients[1:] + split_gradients:
+        assert_same_tensors(other, gradients[0])
