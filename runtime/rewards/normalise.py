@@ -18,6 +18,7 @@ CHARACTER = regex.compile(rf"(?=\p{{L}})[{_BY_CHARACTER}]")
 """A letter of a script that is counted by the character."""
 _UNIT = regex.compile(rf"[{_BY_CHARACTER}]\p{{M}}*|[^\s{_BY_CHARACTER}]+")
 _SPOKEN = regex.compile(r"[\p{L}\p{N}]")
+_NUMBER = regex.compile(r"\d+(?:(?:,\d\d)*,\d{3}(?!\d))*")
 _INVISIBLE = regex.compile(r"\p{Cf}")
 # The library deletes what is in parentheses, which a speaker reads out.
 _PLAIN = str.maketrans("()’", "  '")
@@ -58,17 +59,23 @@ def _steps(language: str) -> list[Normaliser]:
     if language in _COMPLETE:
         return [_COMPLETE[language]()]
     if language in _INDIC:
-        return [_INDIC[language](), _basic]
+        return [_plain_numbers, _basic, _word_by_word(_INDIC[language]()), _basic]
     if language in ("de", "it", "nl", "pt"):
         return [partial(alpha2digit, lang=language, threshold=0), _basic]
+    han_numerals = _word_by_word(international.ChineseTextNormalizer())
     if language in ("zh", "yue"):
         # Recognisers choose between traditional and simplified characters at will.
-        return [OpenCC("t2s").convert, _basic, _han_numerals]
+        return [OpenCC("t2s").convert, _plain_numbers, _basic, han_numerals]
     if language == "ja":
-        return [_basic, _han_numerals]
-    return [_basic]
+        return [_plain_numbers, _basic, han_numerals]
+    return [_plain_numbers, _basic]
 
 
-def _han_numerals(text: str) -> str:
-    """Word by word, because the library's normaliser would join the Latin words of mixed text."""
-    return " ".join(map(international.ChineseTextNormalizer(), text.split()))
+def _plain_numbers(text: str) -> str:
+    """Writes digits of any script, grouped or not, as one ASCII number."""
+    return _NUMBER.sub(lambda number: str(int(number[0].replace(",", ""))), text)
+
+
+def _word_by_word(normalise: Normaliser) -> Normaliser:
+    """Given a whole text, the Chinese one joins Latin words and the Indic ones mix up numbers."""
+    return lambda text: " ".join(map(normalise, text.split()))

@@ -1,7 +1,7 @@
 """Greedy, batched transcription with transformers' Whisper."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import batched
@@ -46,6 +46,7 @@ class _Draft:
     """A transcript as it is decoded."""
 
     limit: int
+    voiceless: bool
     tokens: list[int] = field(default_factory=list)
     logprob: float = 0.0
 
@@ -53,8 +54,8 @@ class _Draft:
         return self.tokens[-1] == end_token or len(self.tokens) == self.limit
 
     @property
-    def unsure(self) -> bool:
-        return self.logprob / len(self.tokens) < _UNSURE_LOGPROB
+    def imagined(self) -> bool:
+        return self.voiceless and self.logprob / len(self.tokens) < _UNSURE_LOGPROB
 
 
 class Whisper:
@@ -102,16 +103,16 @@ class Whisper:
             for index, clip in enumerate(clips)
             for waveform in self._pieces(clip.waveform)
         ]
-        heard: dict[int, str] = {}
-        for window, batch in self._batches(pieces):
-            chosen = [pieces[index] for index in batch]
-            tokens = self._decode(self._encode(chosen, window), chosen)
-            texts = self._tokenizer.batch_decode(tokens, skip_special_tokens=True)
-            heard.update(zip(batch, texts, strict=True))
+        short = [i for i, piece in enumerate(pieces) if len(piece.waveform) <= self._window]
+        drafts = self._hear(pieces, short, self._window)
+        rest = [i for i in range(len(pieces)) if i not in drafts or self._should_retry(drafts[i])]
+        drafts |= self._hear(pieces, rest, _FULL_WINDOW)
         parts: list[list[str]] = [[] for _ in clips]
         for index, piece in enumerate(pieces):
-            parts[piece.clip].append(heard[index].strip())
-        return [" ".join(filter(None, part)) for part in parts]
+            if not drafts[index].imagined:
+                text = self._tokenizer.decode(drafts[index].tokens, skip_special_tokens=True)
+                parts[piece.clip].append(str(text).strip())
+        return [" ".join(part) for part in parts]
 
     def _pieces(self, waveform: Waveform) -> list[Waveform]:
         """Leaves out a long clip's voiceless stretches, for which Whisper would invent words."""
@@ -120,14 +121,19 @@ class Whisper:
             return pieces
         return [piece for piece in pieces if not why_not_speech(piece)]
 
-    def _batches(self, pieces: list[_Piece]) -> Iterator[tuple[int, tuple[int, ...]]]:
-        windows = [
-            self._window if len(p.waveform) <= self._window else _FULL_WINDOW for p in pieces
-        ]
-        for window in sorted(set(windows)):
-            members = (index for index, own in enumerate(windows) if own == window)
-            for batch in batched(members, self._batch_size):
-                yield window, batch
+    def _hear(self, pieces: list[_Piece], chosen: list[int], window: int) -> dict[int, _Draft]:
+        drafts: dict[int, _Draft] = {}
+        for indices in batched(chosen, self._batch_size):
+            batch = [pieces[index] for index in indices]
+            drafts.update(
+                zip(indices, self._decode(self._encode(batch, window), batch), strict=True)
+            )
+        return drafts
+
+    def _should_retry(self, draft: _Draft) -> bool:
+        """A short window makes Whisper loop now and then, where the full one would not."""
+        looped = draft.tokens[-1] != self._end and not self._forced_tokens
+        return looped and self._window < _FULL_WINDOW
 
     def _encode(self, pieces: list[_Piece], window: int) -> Tensor:
         """The stock encoder's layers, without its demand for exactly 30 seconds of input."""
@@ -146,13 +152,13 @@ class Whisper:
         encoded: Tensor = encoder.layer_norm(states)
         return encoded
 
-    def _decode(self, encoded: Tensor, pieces: list[_Piece]) -> list[list[int]]:
+    def _decode(self, encoded: Tensor, pieces: list[_Piece]) -> list[_Draft]:
         """Unlike `generate`, gives each piece its own limit, and drops it once it has ended."""
         decode = partial(self._model.model.decoder, use_cache=True)
         prefixes = [self._prefix(piece.language) for piece in pieces]
         output = decode(torch.tensor(prefixes, device=self._device), encoder_hidden_states=encoded)
         voiceless = self._looks_voiceless(output.last_hidden_state[:, 0])
-        drafts = [_Draft(self._token_limit(piece)) for piece in pieces]
+        drafts = list(map(_Draft, map(self._token_limit, pieces), voiceless))
         active, banned = drafts, self._banned_first
         while True:
             logits = self._model.proj_out(output.last_hidden_state[:, -1]).float()
@@ -162,17 +168,13 @@ class Whisper:
                 draft.logprob += logprob
             going = [slot for slot, draft in enumerate(active) if not draft.ended(self._end)]
             if not going:
-                break
+                return drafts
             cache, banned = output.past_key_values, self._banned
             if len(going) < len(active):
                 kept = torch.tensor(going, device=self._device)
                 active, best, encoded = [active[slot] for slot in going], best[kept], encoded[kept]
                 cache.batch_select_indices(kept)
             output = decode(best[:, None], encoder_hidden_states=encoded, past_key_values=cache)
-        return [
-            [] if doubted and draft.unsure else draft.tokens
-            for draft, doubted in zip(drafts, voiceless, strict=True)
-        ]
 
     def _looks_voiceless(self, first_states: Tensor) -> list[bool]:
         no_speech = self._generation["no_timestamps_token_id"] - 1
