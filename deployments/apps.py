@@ -4,6 +4,7 @@ Each replica is an app of its own. So it can be pinned to its GPU, and a refit a
 name, where a broadcast would skip a dead one silently.
 """
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +27,7 @@ class App:
 
 
 def start_serve() -> None:
+    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
     serve.start(proxy_location="Disabled")
 
 

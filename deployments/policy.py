@@ -2,6 +2,7 @@
 
 import asyncio
 
+from deployments.ports import listen_on_node_address
 from runtime.bounds import Bound
 from runtime.engines.base import Engine, EngineSpec, Request
 from runtime.errors import ReplicaLostError, TrajectoryError
@@ -13,6 +14,7 @@ class Policy:
     """Loads in the background, so that an error reaches the first caller instead of Serve's log."""
 
     def __init__(self, spec: EngineSpec) -> None:
+        listen_on_node_address()
         self._bound = Bound(spec.settings.concurrency, spec.settings.queue)
         self._engine = asyncio.ensure_future(asyncio.to_thread(self._build, spec))
         self._refit: str | None = None

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 
+from deployments.ports import listen_on_node_address
 from runtime.bounds import Bound
 from runtime.rewards.base import Reward, Sample
 from runtime.rewards.settings import RewardSettings
@@ -11,6 +12,7 @@ from runtime.trajectory import Score
 
 class Scorer:
     def __init__(self, settings: RewardSettings, device: str, deterministic: bool) -> None:
+        listen_on_node_address()
         self._bound = Bound(settings.concurrency, settings.queue)
         self._reward = asyncio.ensure_future(
             asyncio.to_thread(_build, settings, device, deterministic)

@@ -212,6 +212,8 @@ class Settings(Section):
             raise ValueError(
                 f"a group of {largest} samples exceeds engine.max_batch={self.engine.max_batch}"
             )
+        if len(names := [reward.name for reward in self.rewards]) > len(set(names)):
+            raise ValueError(f"rewards need distinct names, not {names}; give each a `name`")
         if self.deterministic and self.rollout.max_staleness:
             raise ValueError(
                 "deterministic needs rollout.max_staleness=0: otherwise timing decides which "

@@ -42,6 +42,8 @@ def fused[**P, R](*by_rows: int) -> Callable[[Callable[P, R]], Callable[P, R]]:
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         @functools.cache
         def compiled() -> Callable[..., Any]:
+            # Each model shape, dtype and grad mode is a variant of its own.
+            torch._dynamo.config.recompile_limit = 64
             return torch.compile(function, dynamic=False, fullgraph=True)
 
         @functools.wraps(function)

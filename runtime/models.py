@@ -12,9 +12,6 @@ def model_folder(name: str, *, weights: bool = True) -> Path:
     if Path(name).is_dir():
         return Path(name)
     from huggingface_hub import errors, snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    disable_progress_bars("huggingface_hub.snapshot_download")
 
     patterns = [*DESCRIPTION_FILES, "*.safetensors"] if weights else DESCRIPTION_FILES
     try:

@@ -18,6 +18,9 @@ from runtime.training.grpo import GrpoStep
 from runtime.training.trainer import Trainer
 from runtime.trajectory import Group, Version
 
+# Ray Train takes one report every two seconds, and blocks a worker that sends more.
+_REPORT_SECONDS = 5
+
 
 class Loop:
     def __init__(
@@ -28,6 +31,7 @@ class Loop:
         self._refit = Refit(world, trainer, job.weight_sync, settings.refit)
         self._folder = RunFolder(settings.output)
         self._clock = _Clock()
+        self._unreported = 0.0
 
     def run(self) -> None:
         settings, clock = self._settings, self._clock
@@ -46,7 +50,7 @@ class Loop:
             with clock.timing("train"):
                 metrics = grpo.finish()
             self._publish(step + 1)
-            ray.train.report(self._world.ask(self._rollouts.record, step, metrics | clock.lap()))
+            self._record(step, metrics | clock.lap())
             if (step + 1) % settings.checkpoint.every == 0 or step + 1 == settings.steps:
                 self._checkpoint(step + 1)
         for _ in self._waves(settings.steps):  # Waits for the last evaluation.
@@ -66,6 +70,13 @@ class Loop:
     def _publish(self, step: int) -> None:
         with self._clock.timing("refit"):
             self._refit.publish(Version(self._start.incarnation, step))
+
+    def _record(self, step: int, metrics: dict[str, float]) -> None:
+        line = self._world.ask(self._rollouts.record, step, metrics)
+        self._unreported += line["seconds"]
+        if self._unreported >= _REPORT_SECONDS:
+            self._unreported = 0
+            ray.train.report(line)
 
     def _checkpoint(self, step: int) -> None:
         folder, keep = self._folder, self._settings.checkpoint.keep

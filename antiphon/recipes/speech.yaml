@@ -24,6 +24,7 @@ rollout:
 rewards:
   - kind: whisper
     model: openai/whisper-tiny
+    window: 6
 train:
   lr: 1.0e-3
 eval:
