@@ -18,7 +18,7 @@ from typing import Any
 
 from actors.sampler import Sampler
 from deployments.apps import Handle
-from runtime.config import Settings
+from runtime.config.run import Settings
 from runtime.data import order
 from runtime.data.dataset import Dataset
 from runtime.engines.base import Request

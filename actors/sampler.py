@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 from deployments.apps import Handle
 from deployments.client import call
-from runtime.config import Settings
+from runtime.config.run import Settings
 from runtime.engines.base import Request
 from runtime.errors import BusyError, EngineError, NoWeightsError, ReplicaLostError
 from runtime.rewards.base import Sample

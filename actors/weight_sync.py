@@ -8,7 +8,7 @@ from typing import Any
 from deployments.apps import Handle
 from deployments.client import call
 from placement.plan import Seat
-from runtime.config import RefitSettings
+from runtime.config.engine import RefitSettings
 from runtime.errors import RefitError
 from runtime.refit.protocol import Bucket, Descriptor, Link, negotiate
 from runtime.trajectory import Version

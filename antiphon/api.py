@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from antiphon.recipes import find_recipe
-from runtime.config import Settings, SftSettings
+from runtime.config.run import Settings
+from runtime.config.train import SftSettings
 from runtime.recipe import load_recipe
 
 

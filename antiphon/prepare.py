@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from runtime.config import Settings
+from runtime.config.run import Settings
 from runtime.data.dataset import Dataset, load_demonstrations, load_prompts
 from runtime.errors import SettingsError
 from runtime.families import load_family
@@ -32,7 +32,9 @@ def check_model(settings: Settings, *, download: bool) -> Family:
 
 
 def check_demonstrations(settings: Settings, family: Family) -> tuple[Dataset, list[Ids]] | None:
-    return settings.sft and load_demonstrations(settings.sft.data or settings.data.train, family)
+    if settings.sft is None:
+        return None
+    return load_demonstrations(settings.sft.data or settings.data.train, family)
 
 
 def check_rewards(settings: Settings) -> None:
@@ -57,7 +59,8 @@ def check_inputs(settings: Settings) -> Inputs:
     def load(file: Path) -> Dataset:
         return load_prompts(file, family, settings.rewards, settings.rollout.max_length)
 
-    prompts, held_out = load(settings.data.train), settings.data.eval and load(settings.data.eval)
+    prompts = load(settings.data.train)
+    held_out = load(settings.data.eval) if settings.data.eval else None
     return Inputs(family, prompts, held_out, check_demonstrations(settings, family))
 
 

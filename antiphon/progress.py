@@ -5,7 +5,7 @@ from concurrent.futures import Future, wait
 
 from tqdm import tqdm
 
-from runtime.config import Settings
+from runtime.config.run import Settings
 from runtime.storage.logs import Line, Log
 from runtime.storage.run_folder import RunFolder
 

@@ -1,6 +1,7 @@
 """Wires a run: the cluster, the Serve apps, the actors and the Ray Train job."""
 
 import asyncio
+import dataclasses
 import math
 import uuid
 from collections.abc import Sequence
@@ -8,7 +9,9 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack
 from typing import Any
 
-from placement.cluster import cluster, count_gpus, ray  # isort: skip (configures Ray first)
+from placement.cluster import cluster, count_gpus  # isort: skip (configures Ray first)
+
+import ray
 
 from actors.rollouts import Rollouts
 from actors.trainer.job import Job, Reinforcement
@@ -21,7 +24,7 @@ from deployments.client import call
 from deployments.policy import Policy
 from deployments.reward import Scorer
 from placement.plan import Plan, Seat, make_plan
-from runtime.config import Settings
+from runtime.config.run import Settings
 from runtime.engines.base import EngineSpec
 from runtime.errors import RewardError, SettingsError
 from runtime.storage.run_folder import RunFolder
@@ -94,7 +97,7 @@ def _run_name(settings: Settings) -> str:
 
 
 def _actor(stack: ExitStack, kind: type, name: str, *arguments: Any) -> Any:
-    actor = ray.remote(kind).options(name=name, num_cpus=0).remote(*arguments)
+    actor: Any = ray.remote(kind).options(name=name, num_cpus=0).remote(*arguments)
     stack.callback(ray.kill, actor)
     return actor
 
@@ -124,9 +127,12 @@ def _apps(
         settings.deterministic,
         samples=groups * group,
         tokens=groups * (longest + group * rollout.max_length),
+        refit=settings.refit,
     )
     policies = {
-        f"{name}-policy-{index}": apps.App(Policy, (spec,), seats[rank])
+        f"{name}-policy-{index}": apps.App(
+            Policy, (dataclasses.replace(spec, replica=index),), seats[rank]
+        )
         for index, rank in enumerate(plan.engine_ranks)
     }
     scorers = {

@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -29,7 +30,7 @@ if not _JOINS and not _RAY_CAME_FIRST:
 
 import ray  # noqa: E402
 
-_QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
+_QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 # Train's workers reserve a CPU each. They share the real cores, so this only has to be enough.
 _LOGICAL_CPUS = 64
 _NO_SPARE_WORKERS = {"prestart_worker_first_driver": False, "enable_worker_prestart": False}

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from runtime.config import Settings
+from runtime.config.run import Settings
 from runtime.errors import SettingsError
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runtime.config import ModelSettings
+from runtime.config.run import ModelSettings
 
 
 def claim_device(kind: str, *, sharers: int = 1, deterministic: bool = False) -> torch.device:

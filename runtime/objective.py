@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runtime.config import ObjectiveSettings
+from runtime.config.train import ObjectiveSettings
 
 
 def advantages(rewards: Sequence[float | None]) -> list[float | None]:

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from runtime.config import Settings
+from runtime.config.run import Settings
 from runtime.errors import SettingsError
 
 

@@ -8,7 +8,7 @@ os.environ["GOMP_SPINCOUNT"] = "10000"
 import hypothesis
 import pytest
 
-import placement.cluster  # noqa: F401 (configures Ray before anything imports it)
+import placement.cluster
 from tests.support.models import WRITERS
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -28,3 +28,18 @@ def kind(request):
 @pytest.fixture
 def model(models, kind):
     return models[kind]
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """One private cluster for all tests: `antiphon.train` uses the one that is connected."""
+    with placement.cluster.cluster():
+        yield
+
+
+def pytest_collection_modifyitems(items):
+    """Cluster tests run last, so that the quick ones fail first."""
+    for item in items:
+        if "cluster" in item.fixturenames:
+            item.add_marker(pytest.mark.cluster)
+    items.sort(key=lambda item: item.get_closest_marker("cluster") is not None)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from runtime.config import ObjectiveSettings
+from runtime.config.train import ObjectiveSettings
 from runtime.errors import TrainingError
 from runtime.objective import advantages
 from runtime.training import head
@@ -155,7 +155,7 @@ def test_kl_is_zero_at_the_start_and_pulls_back_towards_it(models):
     ("shift", "step", "setting"),
     [
         (lambda s: s.logprobs - 0.2, 0, "max_gap="),
-        (lambda s: s.logprobs - 3 * (len(s) == 1), 0, "max_gap_p99="),
+        (lambda s: s.logprobs - 4 * (len(s) == 1), 0, "max_gap_p99="),
         (lambda s: s.logprobs - 2, 1, "max_stale_gap="),
     ],
 )

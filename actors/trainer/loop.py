@@ -11,7 +11,7 @@ from actors.rollouts import Wave
 from actors.trainer.job import Reinforcement
 from actors.trainer.refit import Refit
 from actors.trainer.world import World
-from runtime.config import Settings
+from runtime.config.run import Settings
 from runtime.storage.durable import begin_folder
 from runtime.storage.run_folder import RunFolder
 from runtime.training.grpo import GrpoStep

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from actors.trainer.world import World
-from runtime.config import RefitSettings
+from runtime.config.engine import RefitSettings
 from runtime.errors import ReplicaLostError
 from runtime.refit.sender import Sender
 from runtime.refit.transports import describe_process

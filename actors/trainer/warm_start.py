@@ -1,7 +1,7 @@
 """The supervised warm start, on the same trainer. It leaves a model in the format it came in."""
 
 from actors.trainer.world import World
-from runtime.config import SftSettings
+from runtime.config.train import SftSettings
 from runtime.data import order
 from runtime.data.dataset import Dataset
 from runtime.families.base import sampled_cells

@@ -1,9 +1,10 @@
 """What the Policy deployment asks of an engine."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
-from runtime.config import EngineSettings, ModelSettings
+from runtime.config.engine import EngineSettings, RefitSettings
+from runtime.config.run import ModelSettings
 from runtime.refit.protocol import Bucket, Descriptor, Link
 from runtime.trajectory import Prompt, Trajectory, Version
 
@@ -31,6 +32,9 @@ class EngineSpec:
     """The most samples that the run has in flight on one replica."""
     tokens: int
     """The tokens that they come to at their longest, prompts included."""
+    replica: int = 0
+    """Which of `settings.replicas` this is."""
+    refit: RefitSettings = field(default_factory=RefitSettings)
 
 
 class Engine(Protocol):

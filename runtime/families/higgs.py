@@ -59,9 +59,14 @@ class Higgs:
         tokenizer: Tokenizer = Tokenizer.from_file(str(file))
         tokenizer.no_padding()
         tokenizer.no_truncation()
-        if missing := [name for name in _MARKERS if tokenizer.token_to_id(name) is None]:
-            raise ModelError(f"{file} lacks {', '.join(missing)}")
         return tokenizer
+
+    @cached_property
+    def _markers(self) -> dict[str, int]:
+        ids = {name: self._tokenizer.token_to_id(name) for name in _MARKERS}
+        if missing := [name for name, found in ids.items() if found is None]:
+            raise ModelError(f"{self.folder / 'tokenizer.json'} lacks {', '.join(missing)}")
+        return {name: found for name, found in ids.items() if found is not None}
 
     def is_unused(self, name: str) -> bool:
         return name.startswith((_CODEC, "tied.head."))
@@ -75,7 +80,7 @@ class Higgs:
         return prompt
 
     def tokenize(self, texts: list[str]) -> list[list[int]]:
-        task, text, audio = map(self._tokenizer.token_to_id, _MARKERS)
+        task, text, audio = map(self._markers.__getitem__, _MARKERS)
         encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         return [[task, text, *encoding.ids, audio] for encoding in encodings]
 

@@ -51,9 +51,10 @@ class SharedBuffer:
 
 def open_buffer(link: Link, device: torch.device) -> Tensor:
     if link.transport == "ipc":
-        arguments = pickle.loads(link.address)
+        arguments = list(pickle.loads(link.address))
         # Argument 6 is the GPU's index, which differs when processes see different GPUs.
-        buffer: Tensor = rebuild_cuda_tensor(*arguments[:6], device.index, *arguments[7:])
+        arguments[6] = device.index
+        buffer: Tensor = rebuild_cuda_tensor(*arguments)
         return buffer
     with open(link.address, "r+b") as file:
         return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8)

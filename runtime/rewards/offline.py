@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from runtime.audio import Audio
-from runtime.config import Settings
+from runtime.config.run import Settings
 from runtime.data.rows import at_line, read_rows
 from runtime.errors import DataError, SettingsError
 from runtime.rewards.base import Reward, Sample

@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from runtime.config import Settings
+from runtime.config.run import Settings
 from runtime.errors import RunFolderError
 from runtime.storage import durable
 from runtime.storage.ledger import Ledger, step_folders, step_name

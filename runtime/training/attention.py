@@ -35,7 +35,11 @@ class TreeLayout:
         else:
             trees = zip(*(x.split(self._tree_sizes, 2) for x in by_head), self._masks, strict=True)
             attended = torch.cat(
-                [F.scaled_dot_product_attention(*tree, enable_gqa=True) for tree in trees], dim=2
+                [
+                    F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+                    for q, k, v, mask in trees
+                ],
+                dim=2,
             )
         return attended[0].transpose(0, 1)
 

@@ -7,13 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runtime.config import ObjectiveSettings
+from runtime.config.train import ObjectiveSettings
 from runtime.objective import advantages, step_losses
 from runtime.training.health import Health
 from runtime.training.packing import Branch, Pack, Tree
-from runtime.trajectory import Floats, Group
-
 from runtime.training.trainer import Trainer
+from runtime.trajectory import Floats, Group
 
 
 @dataclass(frozen=True)
@@ -102,7 +101,7 @@ class GrpoStep:
                 advantage=advantage,
             )
             self._health.record(losses, weight, before, sampler, cells, staleness)
-            return (losses.loss * weight).sum()
+            return torch.dot(losses.loss, weight)
 
         self._trainer.accumulate(packs, self._temperature, loss)
 

@@ -13,7 +13,7 @@ _LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**29}
 
 def cell_logprobs(hidden: Tensor, head: Tensor, targets: Tensor, temperature: float) -> Tensor:
     """From [steps, hidden] states and a [cells * choices, hidden] head, returns [steps, cells]."""
-    logprobs: Tensor = _Head.apply(hidden, head, targets, 1 / temperature)
+    logprobs: Tensor = _Head.apply(hidden, head, targets, 1 / temperature)  # type: ignore[no-untyped-call]
     return logprobs
 
 
@@ -24,12 +24,13 @@ class _Head(torch.autograd.Function):
     def forward(
         context: Any, hidden: Tensor, head: Tensor, targets: Tensor, scale: float
     ) -> Tensor:
-        logprobs, log_sums = hidden.new_empty((2, *targets.shape), dtype=torch.float32)
+        logprobs = hidden.new_empty(targets.shape, dtype=torch.float32)
+        log_sums = torch.empty_like(logprobs)
         for rows, logits in _chunks(hidden, head, targets.shape[1]):
             logprobs[rows], log_sums[rows] = _normalise(logits, targets[rows], scale)
         context.save_for_backward(hidden, head, targets, log_sums)
         context.scale = scale
-        return logprobs.clone()
+        return logprobs
 
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None, None]:

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from runtime.config import ObjectiveSettings
+from runtime.config.train import ObjectiveSettings
 from runtime.errors import TrainingError
 from runtime.objective import StepLosses
 

@@ -141,8 +141,8 @@ class PolicyModel(HybridModel):  # type: ignore[misc]
         if weight.role in _QKV:
             # Rows go KV head by KV head: its query heads, its key, its value.
             dim, ratio = self._shape.head_dim, self._shape.heads // self._shape.kv_heads
-            groups = whole.unflatten(0, (-1, (ratio + 2) * dim))
-            return groups.split([ratio * dim, dim, dim], dim=1)[_QKV.index(weight.role)]
+            groups = torch.unflatten(whole, 0, (-1, (ratio + 2) * dim))
+            return torch.split(groups, [ratio * dim, dim, dim], dim=1)[_QKV.index(weight.role)]
         if weight.role in _GATE_UP:
             return whole.chunk(2)[_GATE_UP.index(weight.role)]
         return whole

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from runtime.training.packing import Branch, Tree
-
 from runtime.training.trainer import Trainer
 
 

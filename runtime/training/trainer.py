@@ -19,7 +19,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
 from torch import Tensor
 
-from runtime.config import OptimizerSettings
+from runtime.config.train import OptimizerSettings
 from runtime.errors import TrainingError
 from runtime.families.base import Family
 from runtime.families.checkpoint import WeightSource

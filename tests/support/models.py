@@ -14,17 +14,17 @@ from transformers import (
     Qwen3Model,
 )
 
-SHAPE = dict(
-    hidden_size=32,
-    intermediate_size=48,
-    num_hidden_layers=2,
-    num_attention_heads=4,
-    num_key_value_heads=2,
-    head_dim=16,
-    max_position_embeddings=128,
-    initializer_range=0.15,
-    rms_norm_eps=1e-4,
-)
+SHAPE = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 128,
+    "initializer_range": 0.15,
+    "rms_norm_eps": 1e-4,
+}
 WORDS = [f"w{i}" for i in range(4, 24)]
 TEMPLATE = "{{ bos_token }}{% for m in messages %} {{ m.content }}{% endfor %} w23"
 AUDIO_TABLE = "tied.embedding.modality_embeddings.0.embedding.weight"

@@ -1,15 +1,20 @@
 """Builds the runtime's real parts in this process, with no Ray."""
 
+import contextlib
 import functools
+from unittest import mock
 
 import numpy as np
 import torch
 
-from runtime.config import EngineSettings, ModelSettings, OptimizerSettings
+from runtime.config.engine import EngineSettings
+from runtime.config.run import ModelSettings
+from runtime.config.train import OptimizerSettings
 from runtime.engines.base import EngineSpec, Request
 from runtime.engines.embedded.engine import EmbeddedEngine
 from runtime.families import load_family
 from runtime.families.checkpoint import stored_weights
+from runtime.refit import receiver
 from runtime.refit.sender import Sender
 from runtime.trajectory import (
     Group,
@@ -52,7 +57,10 @@ def new_engine(folder, samples=16, tokens=2000, deterministic=False):
 
 async def refit(engine, tensors, version=FIRST, bucket_bytes=20_000):
     sender = Sender([tensor.nbytes for tensor in tensors.values()], bucket_bytes, DEVICE)
-    await engine.pause(sender.link)
+    # CUDA cannot open a process's own IPC handle.
+    same_process = mock.patch.object(receiver, "open_buffer", lambda *_: sender._buffer.bytes)
+    with same_process if DEVICE.type == "cuda" else contextlib.nullcontext():
+        await engine.pause(sender.link)
     for bucket in sender.buckets(tensors.items()):
         await engine.load(bucket)
     await engine.resume(version)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from runtime.config import ObjectiveSettings
+from runtime.config.train import ObjectiveSettings
 from runtime.training import grpo
 from runtime.trajectory import Group, Score, Stop, Trajectory, versions_of
 from tests.support.models import Reference

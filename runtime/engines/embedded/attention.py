@@ -53,8 +53,8 @@ def attention(spans: Spans) -> Attend:
     if spans.starts.is_cuda:
         from runtime.engines.embedded.kernel import attend_tiles
 
-        return lambda *tensors: attend_tiles(
-            *tensors, spans.starts, spans.lengths, spans.tiles, spans.tile_rows
+        return lambda queries, keys, values: attend_tiles(
+            queries, keys, values, spans.starts, spans.lengths, spans.tiles, spans.tile_rows
         )
     parts = [_GatheredSpan(spans, span) for span in range(2)]
 

@@ -1,6 +1,5 @@
 """The samples being decoded, as tensors that stay on the device between steps."""
 
-from collections.abc import Sequence
 from enum import IntEnum
 
 import numpy as np
@@ -85,7 +84,7 @@ class Batch:
     def recompute(self, table: Table) -> None:
         """Rebuilds the cache of unfinished samples under the current weights."""
         self._cache_prompts(table)
-        self._prefill(table[:, _STARTS], table[:, _LENGTHS] - [0, 1], are_prompts=False)
+        self._prefill(table[:, _STARTS], table[:, _LENGTHS] - np.array([0, 1]), are_prompts=False)
 
     def load(self, table: Table) -> None:
         """Makes `table` the rows that `decode` advances."""
@@ -98,7 +97,7 @@ class Batch:
         self._tiles.zero_()[: len(tiles)] = torch.from_numpy(tiles)
 
     def decode(self, steps: int) -> Table:
-        """Takes `steps` steps with one host sync at the end. Rows that end on the way stand still."""
+        """Takes `steps` steps, then syncs once. Rows that end on the way stand still."""
         for _ in range(steps):
             if self._graphs:
                 self._graphs[self._size].replay()
@@ -149,7 +148,7 @@ class Batch:
         spans = np.stack([empty, starts], axis=1), np.stack([empty, lengths], axis=1)
         return torch.cat(self._prefill(*spans, are_prompts=True)), prompt_of_row
 
-    def _prefill(self, starts: Table, lengths: Table, *, are_prompts: bool) -> Sequence[Tensor]:
+    def _prefill(self, starts: Table, lengths: Table, *, are_prompts: bool) -> list[Tensor]:
         """Runs every token of the given own spans, in order. Returns each one's last state."""
         counts = lengths[:, 1]
         starts, lengths = np.repeat(starts, counts, axis=0), np.repeat(lengths, counts, axis=0)

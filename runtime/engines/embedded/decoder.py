@@ -79,7 +79,7 @@ class Decoder:
     def logits(self, hidden: Tensor) -> Tensor:
         """Returns [rows, cells, choices] in fp32."""
         normed = _norm(hidden, self._outer["final_norm"], self._backbone.eps)
-        return fp32_logits(normed, self._outer["head"]).unflatten(1, (-1, self._choices))
+        return fp32_logits(normed, self._outer["head"]).view(len(hidden), -1, self._choices)
 
 
 def _norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

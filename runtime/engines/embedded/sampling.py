@@ -37,7 +37,7 @@ def draw(logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> tuple[Tensor
 @fused(0, 1)
 def _block_log_sums(logits: Tensor, scales: Tensor) -> Tensor:
     padded = F.pad(logits * scales, (0, -logits.shape[-1] % _BLOCK), value=-torch.inf)
-    return padded.unflatten(-1, (-1, _BLOCK)).logsumexp(dim=-1)
+    return torch.unflatten(padded, -1, (-1, _BLOCK)).logsumexp(dim=-1)
 
 
 def _invert(logits: Tensor, uniforms: Tensor) -> Tensor:

@@ -1,0 +1,33 @@
+BIN := .venv/bin
+UV := $(if $(shell uv --version 2>/dev/null),uv,.venv/uv/bin/uv)
+export UV_SYSTEM_CERTS := 1
+
+.PHONY: demo test lint install lock
+
+demo: install
+	$(BIN)/antiphon train speech
+
+test: install .venv/oracles
+	$(BIN)/pytest $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+install: .venv/installed
+
+lock: install
+	$(UV) pip compile --quiet pyproject.toml --group dev --no-header --no-annotate -o requirements.lock
+
+# Bytecode is compiled now, or each of a run's processes would do it at its first import.
+.venv/installed: requirements.lock pyproject.toml
+	$(UV) --version || python3 -m pip install --quiet --target .venv/uv uv
+	$(UV) venv --quiet --allow-existing --python 3.12 .venv
+	$(UV) pip sync --python $(BIN)/python --compile-bytecode requirements.lock
+	$(UV) pip install --python $(BIN)/python --quiet --no-deps --editable .
+	touch $@
+
+.venv/oracles: oracles.lock | .venv/installed
+	rm -rf $@
+	$(UV) pip install --python $(BIN)/python --quiet --no-deps --target $@ -r oracles.lock

@@ -1,0 +1,29 @@
+"""Recipes for whole runs of a tiny text model, and readers of what they leave."""
+
+import json
+from pathlib import Path
+
+REWARDS = Path(__file__).with_name("rewards.py")
+
+
+def write_recipe(folder, model, prompts=8, reward="low_words", **sections):
+    rows = [{"prompt": f"w{4 + i % 20} w{4 + i // 20}", "index": i} for i in range(prompts)]
+    (folder / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    recipe = {
+        "output": str(folder / "run"),
+        "steps": 3,
+        "model": {"path": str(model)},
+        "data": {"train": "train.jsonl"},
+        "rollout": {"prompts": 2, "group": 4, "max_length": 6},
+        "train": {"lr": 0.01},
+        "rewards": [{"kind": "python", "function": f"{REWARDS}:{reward}"}],
+    }
+    for key, value in sections.items():
+        recipe[key] = recipe.get(key, {}) | value if isinstance(value, dict) else value
+    (folder / "recipe.yaml").write_text(json.dumps(recipe))
+    return folder / "recipe.yaml"
+
+
+def lines(run, name):
+    file = run / f"{name}.jsonl"
+    return list(map(json.loads, file.read_text().split("\n")[:-1])) if file.exists() else []
