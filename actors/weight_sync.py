@@ -3,19 +3,23 @@
 import asyncio
 import uuid
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from deployments.apps import Handle
 from deployments.client import call
 from placement.plan import Seat
 from runtime.config.engine import RefitSettings
-from runtime.errors import RefitError
-from runtime.refit.protocol import Bucket, Descriptor, Link, negotiate
+from runtime.errors import AntiphonError, RefitError
+from runtime.refit.negotiation import negotiate
+from runtime.refit.protocol import Bucket, Descriptor, Link, Route
 from runtime.trajectory import Version
+
+_RELEASE_SECONDS = 15
 
 
 class WeightSync:
-    """The trainer drives it: `begin`, `deliver` for each bucket, then `commit`."""
+    """The trainer drives it: `plan`, `begin`, `deliver` for each bucket, then `commit`."""
 
     def __init__(self, settings: RefitSettings, rollouts: Any) -> None:
         self._settings, self._rollouts = settings, rollouts
@@ -24,6 +28,8 @@ class WeightSync:
         self._seated, self._connected = asyncio.Event(), asyncio.Event()
         self._refit = ""
         self._version: Version | None = None
+        self._loading: asyncio.Task[Any] | None = None
+        self._notices: list[str] = []
 
     async def take_seats(self, seats: Sequence[Seat]) -> None:
         self._seats = seats
@@ -41,21 +47,53 @@ class WeightSync:
     async def version(self) -> Version | None:
         return self._version
 
-    async def begin(self, ranks: Sequence[Descriptor], links: Sequence[Link]) -> None:
+    async def notices(self) -> list[str]:
+        """The lines for the user so far, oldest first."""
+        return list(self._notices)
+
+    async def plan(self, ranks: Sequence[Descriptor]) -> dict[str, Route]:
         """Compares every party's descriptor before any replica is paused or opens anything."""
         await asyncio.wait_for(self._connected.wait(), self._settings.start_timeout)
+        with suppress(RefitError):  # What a refit that failed left on its way.
+            await self._loaded()
         descriptors = await self._ask("describe", lambda _: (), "start_timeout")
-        routes = {name: negotiate(ranks, theirs, name) for name, theirs in descriptors.items()}
+        wanted = None if self._settings.transport == "auto" else self._settings.transport
+        routes = {
+            name: negotiate(ranks, theirs, name, wanted, turn)
+            for turn, (name, theirs) in enumerate(descriptors.items())
+        }
+        for theirs in descriptors.values():
+            if theirs.notice and theirs.notice not in self._notices:
+                self._notices.append(theirs.notice)
+        return routes
+
+    async def begin(self, links: Mapping[str, Link]) -> None:
         self._refit = uuid.uuid4().hex
-        await self._ask("pause", lambda name: (self._refit, links[routes[name].rank]))
+        await self._ask("pause", lambda name: (self._refit, links[name]))
 
     async def deliver(self, bucket: Bucket) -> None:
-        await self._ask("load", lambda _: (self._refit, bucket))
+        """Returns once the bucket before is loaded. This one travels while the next is gathered."""
+        await self._loaded()
+        self._loading = asyncio.create_task(self._ask("load", lambda _: (self._refit, bucket)))
 
-    async def commit(self, version: Version) -> None:
+    async def commit(self, version: Version | None) -> None:
+        """None ends a refit of zeros, which publishes nothing."""
+        await self._loaded()
         await self._ask("resume", lambda _: (self._refit, version))
-        self._version = version
-        await self._rollouts.publish.remote(version)
+        if version is not None:
+            self._version = version
+            await self._rollouts.publish.remote(version)
+
+    async def release(self) -> None:
+        """Has the replicas leave their groups. One that cannot does so at its next refit."""
+        with suppress(AntiphonError, TimeoutError):
+            async with asyncio.timeout(_RELEASE_SECONDS):
+                await self._ask("forget", lambda _: ())
+
+    async def _loaded(self) -> None:
+        loading, self._loading = self._loading, None
+        if loading:
+            await loading
 
     async def _ask(
         self, method: str, arguments: Callable[[str], tuple[Any, ...]], limit: str = "timeout"

@@ -18,6 +18,7 @@ class Policy:
         self._bound = Bound(spec.settings.concurrency, spec.settings.queue)
         self._engine = asyncio.ensure_future(asyncio.to_thread(self._build, spec))
         self._refit: str | None = None
+        self._is_known = False
 
     def _build(self, spec: EngineSpec) -> Engine:
         from runtime.engines import build_engine
@@ -36,16 +37,19 @@ class Policy:
         return samples
 
     async def describe(self) -> Descriptor:
+        self._is_known = True
         return await (await self._ready()).describe()
 
     async def pause(self, refit: str, link: Link) -> None:
+        if not self._is_known:
+            raise ReplicaLostError("it restarted during the refit")
         self._refit = refit
         await (await self._ready()).pause(link)
 
     async def load(self, refit: str, bucket: Bucket) -> None:
         await (await self._during(refit)).load(bucket)
 
-    async def resume(self, refit: str, version: Version) -> None:
+    async def resume(self, refit: str, version: Version | None) -> None:
         await (await self._during(refit)).resume(version)
 
     async def forget(self) -> None:

@@ -1,5 +1,7 @@
 """Runs a job in Ray Train workers."""
 
+import dataclasses
+import shutil
 import threading
 from concurrent.futures import Future
 
@@ -13,6 +15,7 @@ from runtime.errors import AntiphonError, TrainingError
 
 def launch(job: Job, name: str) -> Future[None]:
     """Returns at once. The future ends with the job, or with the error that a worker raised."""
+    job = _with_refit_folder(job)
     # TorchTrainer would open its rendezvous port on every interface; `World` binds its own.
     trainer = DataParallelTrainer(
         lambda: _work(job),
@@ -35,6 +38,13 @@ def launch(job: Job, name: str) -> Future[None]:
     # Off the main thread, Ray Train leaves Ctrl-C to the caller.
     threading.Thread(target=fit, name="fit", daemon=True).start()
     return ended
+
+
+def _with_refit_folder(job: Job) -> Job:
+    settings, default = job.settings, job.settings.output / ".refit"
+    shutil.rmtree(default, ignore_errors=True)  # What a killed run left.
+    refit = settings.refit.model_copy(update={"folder": settings.refit.folder or default})
+    return dataclasses.replace(job, settings=settings.model_copy(update={"refit": refit}))
 
 
 def _work(job: Job) -> None:

@@ -1,5 +1,6 @@
 """Settings of generation, and of how new weights reach it."""
 
+from pathlib import Path
 from typing import Literal
 
 from pydantic import (
@@ -8,6 +9,7 @@ from pydantic import (
     PositiveInt,
 )
 
+from runtime.refit.protocol import Transport
 from runtime.section import Section
 
 
@@ -34,9 +36,19 @@ class EngineSettings(Section):
 
 
 class RefitSettings(Section):
+    transport: Transport | Literal["auto"] = "auto"
+    """How weights travel. `auto` takes the best that works; `none` leaves a server frozen."""
+    cumem: bool = False
+    """NCCL_CUMEM_ENABLE of every side of an NCCL refit that Antiphon starts."""
+    folder: Path | None = None
+    """Where a `disk` refit writes. The servers must see it at this path. By default in `output`."""
     bucket_mb: PositiveFloat = 1024
-    """Size of the buffer that carries weights. It grows to hold the largest tensor."""
+    """Size of the buffer that carries weights. It grows to hold the largest tensor twice."""
     timeout: PositiveFloat = 120
     """Seconds that a replica has for each part of a refit."""
     start_timeout: PositiveFloat = 1800
     """Seconds that a replica has to start."""
+
+    @property
+    def cumem_mode(self) -> str:
+        return str(int(self.cumem))

@@ -54,12 +54,15 @@ class Engine(Protocol):
         """Copies the bucket's tensors into the model, and proves that they arrived."""
         ...
 
-    async def resume(self, version: Version) -> None:
-        """Serves as `version`, provided that every tensor was loaded since `pause`."""
+    async def resume(self, version: Version | None) -> None:
+        """Serves as `version`, provided that every tensor was loaded since `pause`.
+
+        None ends a refit of zeros (see `Descriptor.needs_blank`), after which requests still wait.
+        """
         ...
 
     async def forget(self) -> None:
-        """Gives up the weights after a failed refit, and fails the requests that wait."""
+        """Gives up the weights and the link, and fails the requests that wait."""
         ...
 
     async def close(self) -> None: ...

@@ -1,26 +1,40 @@
 """What the trainer, WeightSync and the replicas tell each other during a refit."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from runtime.errors import RefitError
-
-Transport = Literal["ipc", "shared-memory"]
+Transport = Literal["ipc", "shared-memory", "nccl", "gloo", "disk", "none"]
+MAPPED: tuple[Transport, ...] = ("ipc", "shared-memory")
+COLLECTIVE: tuple[Transport, ...] = ("nccl", "gloo")
+# Always the same, so that a server can be told to drop the group that a killed driver left.
+GROUP_NAME = "antiphon"
 
 
 @dataclass(frozen=True)
 class Descriptor:
-    """One party's side of a transfer."""
+    """One party's side of a transfer. None is what a server does not tell."""
 
-    host: str
+    host: str | None
     """Equal only for processes that can map each other's memory."""
-    device: str
+    device: str | None
     """`cpu`, or a GPU's UUID."""
-    dtype: str
+    dtype: str | None
     transports: tuple[Transport, ...]
     """What it can use, best first."""
-    protocol: int = 1
+    nccl_version: str | None = None
+    cumem: str | None = None
+    """Its NCCL_CUMEM_ENABLE."""
+    address: str | None = None
+    """Where a trainer rank listens, or the host in an attached server's URL."""
+    ranks: int = 1
+    """Its processes in a collective group."""
+    link: str | None = None
+    """The id of the `Link` that it has open."""
+    needs_blank: bool = False
+    """Whether it can prove a refit only after one of zeros."""
+    notice: str | None = None
+    """A line for the user."""
+    protocol: int = 2
 
 
 @dataclass(frozen=True)
@@ -29,16 +43,28 @@ class Route:
 
     transport: Transport
     rank: int
+    replica: Descriptor
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """Where a collective group forms. The sender is its rank 0."""
+
+    host: str
+    port: int
+    ranks: int
+    buffer_bytes: int
 
 
 @dataclass(frozen=True)
 class Link:
-    """What a replica needs to reach a sender's buffer."""
+    """What a replica needs to reach a sender."""
 
     transport: Transport
     id: str
-    """Stays the same while the buffer does, so a replica opens it once."""
+    """Stays the same while the buffer or group does, so a replica opens it once."""
     address: Any
+    """A buffer's handle, a `Meeting` or a folder."""
 
 
 @dataclass(frozen=True)
@@ -53,25 +79,6 @@ class Entry:
 
 @dataclass(frozen=True)
 class Bucket:
-    """The tensors that the buffer holds now."""
+    """Tensors that the buffer holds now."""
 
     entries: tuple[Entry, ...]
-
-
-def negotiate(trainer: Sequence[Descriptor], replica: Descriptor, name: str) -> Route:
-    """Picks a route, or refuses a pair that cannot work, before anything is opened or sent."""
-    for field in ("protocol", "dtype"):
-        ours, theirs = getattr(trainer[0], field), getattr(replica, field)
-        if ours != theirs:
-            raise RefitError(
-                f"{name} has {field} {theirs} and the trainer {ours}. Start both from the same "
-                "version of Antiphon and the same model settings."
-            )
-    for transport in replica.transports:
-        for rank, sender in enumerate(trainer):
-            if (sender.host, sender.device) == (replica.host, replica.device):
-                return Route(transport, rank)
-    raise RefitError(
-        f"{name} (device {replica.device}) shares no device with a trainer rank "
-        f"(device {trainer[0].device}), so no transport can reach it"
-    )

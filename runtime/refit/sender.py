@@ -1,4 +1,4 @@
-"""The trainer's side of a refit: tensors go through one reused flat buffer."""
+"""The trainer's side of a refit: tensors go through the two halves of one reused buffer."""
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,27 +19,29 @@ def _padded(size: int) -> int:
 
 class Sender:
     def __init__(self, sizes: Sequence[int], bucket_bytes: int, device: torch.device) -> None:
-        """`sizes` are the tensors' in bytes. The buffer holds at least the largest."""
+        """`sizes` are the tensors' in bytes. Each half holds at least the largest."""
         padded = [_padded(size) for size in sizes]
-        self._buffer = SharedBuffer(max(min(bucket_bytes, sum(padded)), *padded), device)
-        self.link = self._buffer.link
+        self._half = max(min(_padded(bucket_bytes // 2), sum(padded)), *padded)
+        self.buffer = SharedBuffer(2 * self._half, device)
+        self.link = self.buffer.link
 
     def buckets(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[Bucket]:
-        """Each bucket is overwritten by the next, so every replica must load it first."""
+        """A bucket may travel while the next is gathered. The one after that overwrites it."""
         entries: list[Entry] = []
-        offset = 0
+        start = offset = 0
         for name, tensor in tensors:
-            if offset + tensor.nbytes > len(self._buffer.bytes):
+            if offset + tensor.nbytes > start + self._half:
                 yield self._seal(entries)
-                entries, offset = [], 0
+                start = offset = self._half - start
+                entries = []
             entries.append(Entry(name, dtype_name(tensor.dtype), tuple(tensor.shape), offset, 0))
-            view_of(self._buffer.bytes, entries[-1]).copy_(tensor)
+            view_of(self.buffer.bytes, entries[-1]).copy_(tensor)
             offset += _padded(tensor.nbytes)
         yield self._seal(entries)
 
     def _seal(self, entries: list[Entry]) -> Bucket:
         # Reading the sums back also waits for the copies, so the buffer is complete.
-        sums = checksums(view_of(self._buffer.bytes, entry) for entry in entries)
+        sums = checksums(view_of(self.buffer.bytes, entry) for entry in entries)
         return Bucket(
             tuple(dataclasses.replace(e, checksum=s) for e, s in zip(entries, sums, strict=True))
         )

@@ -15,12 +15,16 @@ from runtime.devices import gpu_uuid
 from runtime.refit.protocol import Descriptor, Entry, Link
 
 
-def describe_process(device: torch.device, dtype: torch.dtype) -> Descriptor:
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    host = f"{boot}/{os.stat('/proc/self/ns/pid').st_ino}"
+def describe_process(device: torch.device, dtype: torch.dtype, cumem: str) -> Descriptor:
     if gpu := gpu_uuid(device):
-        return Descriptor(host, gpu, dtype_name(dtype), ("ipc",))
-    return Descriptor(host, "cpu", dtype_name(dtype), ("shared-memory",))
+        nccl = ".".join(map(str, torch.cuda.nccl.version()))
+        return Descriptor(host_id(), gpu, dtype_name(dtype), ("ipc", "nccl", "gloo"), nccl, cumem)
+    return Descriptor(host_id(), "cpu", dtype_name(dtype), ("shared-memory", "gloo"))
+
+
+def host_id() -> str:
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{boot}/{os.stat('/proc/self/ns/pid').st_ino}"
 
 
 def dtype_name(dtype: torch.dtype) -> str:

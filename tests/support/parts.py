@@ -58,7 +58,7 @@ def new_engine(folder, samples=16, tokens=2000, deterministic=False):
 async def refit(engine, tensors, version=FIRST, bucket_bytes=20_000):
     sender = Sender([tensor.nbytes for tensor in tensors.values()], bucket_bytes, DEVICE)
     # CUDA cannot open a process's own IPC handle.
-    same_process = mock.patch.object(receiver, "open_buffer", lambda *_: sender._buffer.bytes)
+    same_process = mock.patch.object(receiver, "open_buffer", lambda *_: sender.buffer.bytes)
     with same_process if DEVICE.type == "cuda" else contextlib.nullcontext():
         await engine.pause(sender.link)
     for bucket in sender.buckets(tensors.items()):

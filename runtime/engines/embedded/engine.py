@@ -39,12 +39,13 @@ class EmbeddedEngine:
         self._scheduler = Scheduler(
             batch, spec.samples, slots, family.cells, alone=spec.deterministic
         )
-        self._receiver = Receiver(batch.decoder.tensors)
+        self._receiver = Receiver(batch.decoder.tensors, spec.refit)
+        self._descriptor = describe_process(self._device, self._dtype, spec.refit.cumem_mode)
         self._thread = ThreadPoolExecutor(1, "engine", self._enter_thread)
         self._has_weights = self._paused = self._advancing = False
 
     async def describe(self) -> Descriptor:
-        return describe_process(self._device, self._dtype)
+        return dataclasses.replace(self._descriptor, link=self._receiver.link)
 
     async def generate(self, request: Request) -> list[Trajectory]:
         job = Job(request)
@@ -58,14 +59,17 @@ class EmbeddedEngine:
             self._has_weights, self._paused = False, True
             self._receiver.begin(link)
 
+        self._receiver.interrupt(unless=link)
         await self._in_turn(pause)
 
     async def load(self, bucket: Bucket) -> None:
         await self._in_turn(lambda: self._receiver.load(bucket))
 
-    async def resume(self, version: Version) -> None:
+    async def resume(self, version: Version | None) -> None:
         def resume() -> None:
             self._receiver.finish()
+            if version is None:
+                return
             self._scheduler.use(version)
             self._has_weights, self._paused = True, False
             self._keep_going()
@@ -78,6 +82,7 @@ class EmbeddedEngine:
             self._scheduler.fail(NoWeightsError("the replica gave up its weights"))
             self._receiver.close()
 
+        self._receiver.interrupt()
         await self._in_turn(forget)
 
     async def close(self) -> None:
