@@ -74,6 +74,8 @@ def _private_cluster() -> Iterator[None]:
         "NCCL_SOCKET_IFNAME": "lo",
         # Engine, rewards and trainer share the cores, so an idle thread must soon give its up.
         "GOMP_SPINCOUNT": "10000",
+        # Large CPU tensors are made and freed all the time; huge pages make that cheaper.
+        "THP_MEM_ALLOC_ENABLE": "1",
     }
     strangers = set(psutil.Process().children(recursive=True))
     with tempfile.TemporaryDirectory(prefix="antiphon-") as home:

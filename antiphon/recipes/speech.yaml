@@ -3,7 +3,7 @@ about: >
   weakened on purpose: most of the warm start's recordings say the wrong word. Listen to it before
   and after, in the first and the last folder of eval/ in the run folder.
 
-steps: 40
+steps: 50
 model:
   path: speech/model
   random_weights: true
@@ -12,7 +12,7 @@ data:
   eval: speech/eval.jsonl
 sft:
   data: speech/codes.jsonl
-  steps: 500
+  steps: 400
   batch: 12
   lr: 3.0e-3
   schedule: cosine
@@ -26,7 +26,9 @@ rewards:
     model: openai/whisper-tiny
     window: 6
 train:
-  lr: 1.0e-3
+  lr: 5.0e-4
+  schedule: linear
+  warmup_steps: 5
 eval:
-  every: 40
+  every: 50
   samples: 4

@@ -1,13 +1,21 @@
 """Recipes for whole runs of a tiny text model, and readers of what they leave."""
 
 import json
+import sys
+import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import psutil
 
 REWARDS = Path(__file__).with_name("rewards.py")
 
 
 def write_recipe(folder, model, prompts=8, reward="low_words", **sections):
-    rows = [{"prompt": f"w{4 + i % 20} w{4 + i // 20}", "index": i} for i in range(prompts)]
+    rows = [
+        {"prompt": f"w{4 + i % 20} w{4 + i // 20}", "index": i, "folder": str(folder)}
+        for i in range(prompts)
+    ]
     (folder / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     recipe = {
         "output": str(folder / "run"),
@@ -27,3 +35,32 @@ def write_recipe(folder, model, prompts=8, reward="low_words", **sections):
 def lines(run, name):
     file = run / f"{name}.jsonl"
     return list(map(json.loads, file.read_text().split("\n")[:-1])) if file.exists() else []
+
+
+def wait_until(condition, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.1)
+    return result
+
+
+@contextmanager
+def command(*arguments, **options):
+    """Runs `antiphon` in a process group of its own, as a shell would."""
+    line = [sys.executable, "-m", "antiphon", *map(str, arguments)]
+    process = psutil.Popen(line, start_new_session=True, **options)
+    try:
+        yield process
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            for member in [*process.children(recursive=True), process]:
+                member.kill()
+
+
+def alive(processes):
+    def is_alive(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    return list(filter(is_alive, processes))

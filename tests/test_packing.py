@@ -1,0 +1,80 @@
+import numpy as np
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from runtime.training.attention import BLOCK, block_mask
+from runtime.training.packing import Branch, Tree, distribute, pack_trees
+
+CELLS = 2
+
+
+@st.composite
+def forests(draw, longest=9):
+    """Every prompt token and action is unique, so a value tells where it came from."""
+    lengths = st.integers(1, longest)
+    shapes = draw(
+        st.lists(st.tuples(lengths, st.lists(lengths, min_size=1, max_size=4)), max_size=5)
+    )
+    values = iter(range(10**6))
+
+    def fresh(*shape):
+        return np.fromiter(values, np.int32, np.prod(shape)).reshape(shape)
+
+    def branch(steps):
+        actions = fresh(steps, CELLS)
+        return Branch(actions, actions % 3 > 0)
+
+    return [Tree(fresh(prompt), list(map(branch, branches))) for prompt, branches in shapes]
+
+
+def visible(ends):
+    places = np.arange(len(ends))
+    return (places <= places[:, None]) & (places[:, None] < ends)
+
+
+@given(forests().filter(bool))
+def test_each_step_is_predicted_from_exactly_its_own_history(trees):
+    pack = pack_trees(trees, CELLS)
+    inputs = np.zeros(len(pack.positions), int)
+    inputs[pack.is_prompt], inputs[~pack.is_prompt] = pack.prompt_inputs, pack.action_inputs[:, 0]
+    assert len(set(inputs)) == len(inputs) == sum(tree.tokens for tree in trees)
+    steps = zip(pack.predictors, pack.targets, pack.mask, strict=True)
+    for tree in trees:
+        for branch in tree.branches:
+            for row in range(len(branch.actions)):
+                predictor, target, mask = next(steps)
+                seen = visible(pack.ends)[predictor]
+                assert list(inputs[seen]) == [*tree.prompt, *branch.actions[:row, 0]]
+                assert list(pack.positions[seen]) == list(range(seen.sum()))
+                assert (target == branch.actions[row]).all() and (mask == branch.mask[row]).all()
+    assert next(steps, None) is None
+
+
+@given(forests(), st.integers(1, 60), st.integers(1, 3))
+def test_every_sample_lands_once_with_its_prompt_and_within_the_budget(trees, budget, ranks):
+    shares = distribute(trees, budget, ranks)
+    assert len(shares) == ranks and len({len(share) for share in shares}) == 1
+
+    def samples(trees):
+        return sorted((id(branch), id(tree.prompt)) for tree in trees for branch in tree.branches)
+
+    batches = [batch for share in shares for batch in share]
+    assert samples(tree for batch in batches for tree in batch) == samples(trees)
+    for batch in batches:
+        assert sum(tree.tokens for tree in batch) <= budget or len(samples(batch)) == 1
+
+
+@given(forests(longest=300).filter(bool))
+def test_the_block_tables_describe_the_tree_mask(trees):
+    ends = pack_trees(trees, CELLS).ends
+    ends = np.append(ends, len(ends) + 1 + np.arange(-len(ends) % BLOCK))
+    blocks, count = block_mask(torch.tensor(ends)), len(ends) // BLOCK
+    dense = visible(ends).reshape(count, BLOCK, count, BLOCK)
+    for row in range(count):
+        full = blocks.full_kv_indices[0, 0, row, : blocks.full_kv_num_blocks[0, 0, row]].tolist()
+        partial = blocks.kv_indices[0, 0, row, : blocks.kv_num_blocks[0, 0, row]].tolist()
+        assert full == list(np.flatnonzero(dense[row].all(axis=(0, 2))))
+        assert sorted(full + partial) == list(np.flatnonzero(dense[row].any(axis=(0, 2))))
+    places = torch.arange(len(ends))
+    assert (blocks.mask_mod(0, 0, places[:, None], places).numpy() == visible(ends)).all()

@@ -1,0 +1,116 @@
+import dataclasses
+
+import numpy as np
+import pytest
+
+from antiphon.recipes import find_recipe
+from runtime.audio import Audio
+from runtime.errors import RunFolderError
+from runtime.recipe import load_recipe
+from runtime.storage.durable import begin_folder
+from runtime.storage.ledger import Ledger
+from runtime.storage.logs import Log
+from runtime.storage.run_folder import RunFolder
+from runtime.trajectory import Group, Output, Prompt, Score, Stop, Trajectory
+
+PROMPT = Prompt(0, {"prompt": "hello"}, np.int32([4, 5]))
+PROMPTS = [PROMPT].__getitem__
+AUDIO = Audio.from_waveform(np.float32([0, 0.5]), 24000)
+
+
+def group_of(step, *weight_steps, slot=0):
+    def sample(output):
+        actions = np.arange(8 * len(weight_steps), dtype=np.int32).reshape(-1, 8)
+        versions = np.int32([(0, at) for at in weight_steps])
+        logprobs = -np.float32(weight_steps) - 0.1
+        return Trajectory(actions, actions > 2, logprobs, versions, Stop.TRUNCATED, output)
+
+    samples = sample(Output(audio=AUDIO)), sample(Output(text="<b>é\n"))
+    return Group(step, slot, PROMPT, samples, (Score(0.1, None, {"a": "b"}), Score(None, "why")))
+
+
+def test_a_sealed_group_reads_back_whole_with_its_media_released(tmp_path):
+    group = group_of(3, 2, 3)
+    sealed, found = Ledger(tmp_path).seal(group), Ledger(tmp_path).find(3, 0, PROMPTS)
+    assert (found.scores, found.prompt, found.weight_steps) == (group.scores, PROMPT, (2, 3))
+    for ours, theirs in zip(found.samples, sealed.samples, strict=True):
+        np.testing.assert_equal(dataclasses.asdict(ours), dataclasses.asdict(theirs))
+    assert sealed.samples[0].output.audio is None
+    assert (tmp_path / sealed.samples[0].output.media).read_bytes() == AUDIO.data
+    assert Ledger(tmp_path).find(3, 1, PROMPTS) is None
+
+
+def test_the_first_seal_wins_and_a_damaged_one_is_named(tmp_path):
+    ledger = Ledger(tmp_path)
+    ledger.seal(group_of(0, 0))
+    with pytest.raises(FileExistsError):
+        ledger.seal(group_of(0, 0, 0))
+    (file,) = tmp_path.glob("ledger/*/*")
+    file.write_bytes(file.read_bytes()[:-9])
+    with pytest.raises(RunFolderError, match=f"{file} is damaged"):
+        ledger.find(0, 0, PROMPTS)
+
+
+def test_a_resume_keeps_only_what_surviving_weights_sampled(tmp_path):
+    ledger = Ledger(tmp_path)
+    assert ledger.begin_incarnation(0, PROMPTS) == 0
+    groups = [group_of(3, 3), group_of(4, 3), group_of(4, 3, 4, slot=1), group_of(5, 4)]
+    for group in groups:
+        ledger.seal(group)
+    assert ledger.begin_incarnation(3, PROMPTS) == 1
+    kept = [ledger.find(group.step, group.slot, PROMPTS) is not None for group in groups]
+    assert kept == [True, True, False, False]
+    assert len(list(tmp_path.glob("ledger/*/*.superseded-1"))) == 2
+
+
+def test_a_log_is_cut_back_past_an_unfinished_line(tmp_path):
+    log = Log(tmp_path / "log")
+    log.append({"step": step, "text": "a\n\u2028b"} for step in (0, 1, 1, 2))
+    with log.file.open("a") as file:
+        file.write('{"step": 3, "te')
+    assert log.last()["step"] == 2
+    log.cut_from(2)
+    assert len(log.file.read_text().splitlines()) == 3
+    assert log.last() == {"step": 1, "text": "a\n\u2028b"}
+    log.cut_from(0)
+    assert log.last() is None
+
+
+def claim(output, *overrides, data="same"):
+    settings = load_recipe(find_recipe("text"), [f"output={output}", *overrides])
+    return RunFolder(output).claim(settings, {"data.train": data})
+
+
+def test_a_resume_refuses_changes_that_would_make_it_another_run(tmp_path):
+    with claim(tmp_path, "train.lr=1"):
+        pass
+    with claim(tmp_path):  # Nothing has been sampled, so the correction is free.
+        Ledger(tmp_path).seal(group_of(0, 0))
+    saved = (tmp_path / "config.yaml").read_bytes()
+    with pytest.raises(RunFolderError, match="seed was 0, and is now 1"), claim(tmp_path, "seed=1"):
+        pass
+    with pytest.raises(RunFolderError, match=r"data\.train has changed"), claim(tmp_path, data="x"):
+        pass
+    assert (tmp_path / "config.yaml").read_bytes() == saved
+    with claim(tmp_path, "steps=99", "engine.replicas=2", "rewards.0.timeout=1"):
+        assert load_recipe(tmp_path / "config.yaml").steps == 99
+
+
+def test_a_folder_in_use_or_of_another_kind_is_left_alone(tmp_path):
+    run = tmp_path / "run"
+    with claim(run), pytest.raises(RunFolderError, match="another run"), claim(run):
+        pass
+    with pytest.raises(RunFolderError, match="not a run folder"), claim(tmp_path):
+        pass
+    assert list(tmp_path.iterdir()) == [run]
+
+
+def test_only_committed_checkpoints_count_and_old_ones_go_with_their_rollouts(tmp_path):
+    folder = RunFolder(tmp_path)
+    for step in (1, 2, 3):
+        folder.ledger.seal(group_of(step, step))
+        folder.commit_checkpoint(begin_folder(folder.checkpoint(step)), step, keep=2)
+    begin_folder(folder.checkpoint(4))
+    assert folder.last_checkpoint == 3
+    assert [folder.checkpoint(step).exists() for step in (1, 2, 3)] == [False, True, True]
+    assert [bool(folder.ledger.find(step, 0, PROMPTS)) for step in (1, 2, 3)] == [False, True, True]
