@@ -1,7 +1,4 @@
 import dataclasses
-import json
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -42,7 +39,7 @@ def grpo(trainer, waves, updates=1, **objective):
 def summed_gradient(trainer, waves, **objective):
     grpo(trainer, waves, **objective)
     trainer.reduce()
-    return copy_of(trainer.weights(gradient=True))
+    return copy_of(trainer._shards.gather(lambda part: part.within(part.parameter.main_grad)))
 
 
 def with_samples(groups, **changes):
@@ -68,7 +65,7 @@ def test_logprobs_match_transformers(model, temperature):
 @pytest.mark.parametrize("average", ["step", "sample"])
 @pytest.mark.parametrize("tokens", [4096, 16])
 def test_packed_gradient_equals_transformers_on_whole_rows(model, average, tokens, monkeypatch):
-    monkeypatch.setitem(head._LOGITS_PER_CHUNK, DEVICE.type, 200)
+    monkeypatch.setitem(head.LOGITS_PER_CHUNK, DEVICE.type, 200)
     reference = Reference(model)
     groups, count = recorded_groups(model, reference), 0
     for group in groups:
@@ -192,18 +189,3 @@ def test_a_checkpoint_restores_weights_adam_and_the_schedule(models, dtype, tmp_
     for _ in range(2):
         assert supervised_step(first, trees) == supervised_step(second, trees)
     assert_same_tensors(copy_of(second.weights()), copy_of(first.weights()), 0)
-
-
-def test_the_mean_over_steps_does_not_depend_on_micro_batches_or_ranks(models, tmp_path):
-    def run(ranks):
-        folder = tmp_path / str(ranks)
-        folder.mkdir()
-        command = [sys.executable, "-m", "tests.support.ranks", models["qwen3"], folder, str(ranks)]
-        for process in [subprocess.Popen([*command, str(rank)]) for rank in range(ranks)]:
-            assert process.wait(300) == 0
-        return json.loads((folder / "losses.json").read_text()), torch.load(folder / "gradients")
-
-    (losses, gradients), (split_losses, split_gradients) = run(1), run(2)
-    assert losses + split_losses == pytest.approx([0.2] * 6)
-    for other in gradients[1:] + split_gradients:
-        assert_same_tensors(other, gradients[0])

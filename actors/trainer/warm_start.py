@@ -30,14 +30,15 @@ def warm_start(
             prompts[row].tokens, [Branch(actions[row], sampled_cells(family, actions[row]))]
         )
 
-    def save() -> None:
-        partial = begin_folder(folder.warm_start)
-        save_model(family, trainer.weights(), partial)
-        commit_folder(partial)
-
     for step in range(settings.steps):
         batch = range(step * settings.batch, (step + 1) * settings.batch)
         metrics = supervised_step(trainer, list(map(example, batch)))
         if world.rank == 0:
             folder.sft.append([{"step": step, **metrics}])
-    world.lead(save)
+    partial = world.lead(lambda: begin_folder(folder.warm_start))
+    if world.rank == 0:
+        save_model(family, trainer.weights(), partial)
+    else:
+        for _ in trainer.weights():  # Gathering each tensor takes every rank.
+            pass
+    world.lead(lambda: commit_folder(partial))

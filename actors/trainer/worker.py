@@ -24,7 +24,8 @@ def work(job: Job) -> None:
     except torch.OutOfMemoryError:
         raise TrainingError(
             "the trainer ran out of GPU memory. Lower train.tokens_per_microbatch (now "
-            f"{settings.train.tokens_per_microbatch}) or engine.cache_tokens."
+            f"{settings.train.tokens_per_microbatch}) or engine.cache_tokens, or set "
+            "train.recompute=true."
         ) from None
 
 
@@ -35,13 +36,16 @@ def _train(job: Job, world: World) -> None:
     from runtime.families import load_family
     from runtime.families.checkpoint import random_weights, stored_weights
     from runtime.storage.run_folder import RunFolder
+    from runtime.training.layout import check_layout
     from runtime.training.trainer import Trainer, TrainerSpec, start_megatron
 
     settings, folder = job.settings, RunFolder(job.settings.output)
-    start_megatron(world.device)
+    train = settings.train
     family = load_family(settings.model.path, weights=not settings.model.random_weights)
+    check_layout(family.backbone, train.parallel)
+    start_megatron(world.device, train.parallel, world.timeout)
     dtype = compute_dtype(settings.model, job.device)
-    spec = TrainerSpec(family, world.device, dtype, settings.train.tokens_per_microbatch)
+    spec = TrainerSpec(family, world.device, dtype, train.tokens_per_microbatch, train.recompute)
     if settings.model.random_weights:
         start = random_weights(settings.seed, world.device)
     else:
@@ -56,7 +60,7 @@ def _train(job: Job, world: World) -> None:
     if job.reinforcement:
         keep_reference = settings.objective.kl > 0
         trainer = Trainer(
-            spec, start, settings.train, settings.steps, keep_reference=keep_reference
+            spec, start, train, settings.steps, keep_reference=keep_reference, lora=train.lora
         )
         if restored := job.reinforcement.start.step:
             trainer.load(folder.checkpoint(restored), restored)

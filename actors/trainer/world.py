@@ -27,7 +27,7 @@ class World:
             torch.cuda.set_device(visible.index(str(ray.get_gpu_ids()[0])))
         sharers = context.get_local_world_size()
         self.device = claim_device(kind, sharers=sharers, deterministic=deterministic)
-        wait = timedelta(seconds=timeout)
+        self.timeout, wait = timeout, timedelta(seconds=timeout)
         dist.init_process_group(
             "nccl" if kind == "cuda" else "gloo",
             store=self._rendezvous(wait),

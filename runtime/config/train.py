@@ -1,7 +1,7 @@
 """Settings of the objective and the trainer."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     Field,
@@ -9,6 +9,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    field_validator,
 )
 
 from runtime.section import Section
@@ -24,7 +25,7 @@ class ObjectiveSettings(Section):
     importance_cap: Annotated[float, Field(ge=1)] = 2.0
     """The largest weight that corrects for the gap between sampler and trainer."""
     kl: NonNegativeFloat = 0.0
-    """Weight of the KL penalty to the starting model. Above 0, a frozen copy is kept."""
+    """Weight of the KL penalty to the starting model. Without LoRA, it needs a frozen copy."""
     average: Literal["step", "sample"] = "step"
     """Whether each step, or each sample, counts equally."""
     max_gap: PositiveFloat = 0.1
@@ -51,12 +52,27 @@ class OptimizerSettings(Section):
 
 
 class ParallelSettings(Section):
+    tensor: PositiveInt = 1
+    """Ranks that split each layer's matrices or experts, and the tokens between layers."""
+    pipeline: PositiveInt = 1
+    """Stages that each hold a run of layers."""
+    context: PositiveInt = 1
+    """Ranks that split a micro-batch's tokens, and in attention its heads."""
+    expert: PositiveInt = 1
+    """Ranks that each hold a share of the experts, and take a share of the batch."""
     data: PositiveInt = 1
-    """Trainer ranks that each take a share of the batch."""
+    """Copies of all that, which share out the batch and Adam's state."""
 
     @property
     def ranks(self) -> int:
-        return self.data
+        return self.tensor * self.pipeline * self.context * self.expert * self.data
+
+
+class LoraSettings(Section):
+    rank: PositiveInt = 16
+    """Of the adapter on each attention and dense MLP projection."""
+    alpha: PositiveFloat = 32
+    """An adapter's product is scaled by `alpha / rank`."""
 
 
 class TrainSettings(OptimizerSettings):
@@ -64,9 +80,20 @@ class TrainSettings(OptimizerSettings):
     """Optimizer updates in a step, each on its own share of the prompts."""
     tokens_per_microbatch: PositiveInt = 8192
     """Trades memory for speed. It does not change the update."""
+    recompute: bool = False
+    """Keeps only each layer's input, and computes the rest again for the gradient."""
     parallel: ParallelSettings = ParallelSettings()
+    lora: LoraSettings | None = None
+    """Trains adapters, and freezes the model. A number stands for its `rank`."""
     timeout: PositiveFloat = 1800
     """Seconds that a trainer rank waits for the others."""
+
+    @field_validator("lora", mode="before")
+    @classmethod
+    def _rank_alone(cls, given: Any) -> Any:
+        if str(given).lower() in ("true", "false", "0"):
+            return {} if str(given).lower() == "true" else None
+        return {"rank": given} if isinstance(given, int | str) else given
 
 
 class SftSettings(OptimizerSettings):

@@ -9,12 +9,15 @@ from runtime.families.base import Family
 from runtime.families.files import read_json
 from runtime.families.higgs import Higgs
 from runtime.families.text import Text
+from runtime.families.thinker import Thinker
 from runtime.models import model_folder
 
 FAMILIES: dict[str, Callable[[Path, dict[str, Any]], Family]] = {
     "higgs_multimodal_qwen3": Higgs,
     "llama": Text,
     "qwen3": Text,
+    "qwen3_moe": Text,
+    "qwen3_omni_moe": Thinker,
 }
 
 

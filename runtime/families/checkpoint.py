@@ -54,31 +54,44 @@ def random_weights(seed: int, device: torch.device) -> WeightSource:
     return draw
 
 
+def model_files(family: Family, *, weights: bool) -> list[Path]:
+    patterns = [*DESCRIPTION_FILES, *(["*.safetensors"] if weights else [])]
+    return sorted(chain.from_iterable(map(family.folder.glob, patterns)))
+
+
 def save_model(family: Family, weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
     """Writes a model in the format it came in, with its tokenizer and frozen tensors."""
     folder.mkdir(parents=True, exist_ok=True)
-    for file in chain.from_iterable(map(family.folder.glob, DESCRIPTION_FILES)):
+    for file in model_files(family, weights=False):
         if file.name != INDEX:
             shutil.copyfile(file, folder / file.name)
     frozen: Iterable[tuple[str, Tensor]] = ()
     if any(family.folder.glob("*.safetensors")):
         base = StoredTensors(family.folder)
         frozen = ((name, base.read(name)) for name in filter(family.is_frozen, base.shapes))
-    files, shapes, dtypes, size = {}, {}, {}, 0
-    for number, shard in enumerate(_shards(chain(weights, frozen)), 1):
+    if problems := mismatches(family, write_tensors(chain(weights, frozen), folder)):
+        raise ModelError(f"cannot save the model: {problems}")
+
+
+def write_tensors(
+    tensors: Iterable[tuple[str, Tensor]], folder: Path
+) -> dict[str, tuple[int, ...]]:
+    """Writes shards and their index, and the first tensor's dtype into config.json."""
+    files, shapes, dtypes, size = {}, {}, [], 0
+    for number, shard in enumerate(_shards(tensors), 1):
         file_name = f"model-{number:05d}.safetensors"
         save_file(shard, folder / file_name, metadata={"format": "pt"})
         for name, tensor in shard.items():
-            files[name], shapes[name], dtypes[name] = file_name, tuple(tensor.shape), tensor.dtype
+            files[name], shapes[name] = file_name, tuple(tensor.shape)
+            dtypes.append(tensor.dtype)
             size += tensor.nbytes
-    if problems := mismatches(family, shapes):
-        raise ModelError(f"cannot save the model: {problems}")
     config = read_json(folder / "config.json")
     config.pop("torch_dtype", None)
-    config["dtype"] = str(dtypes[family.weights[0].name]).removeprefix("torch.")
+    config["dtype"] = str(dtypes[0]).removeprefix("torch.")
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     index = {"metadata": {"total_size": size}, "weight_map": files}
     (folder / INDEX).write_text(json.dumps(index, indent=2))
+    return shapes
 
 
 def _shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:

@@ -4,12 +4,14 @@ import json
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from runtime.errors import ModelError
 
 INDEX = "model.safetensors.index.json"
+_FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 
 def read_json(file: Path) -> dict[str, Any]:
@@ -28,13 +30,18 @@ class StoredTensors:
     def __init__(self, folder: Path) -> None:
         index = read_json(folder / INDEX)["weight_map"] if (folder / INDEX).is_file() else None
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.dtypes: dict[str, torch.dtype] = {}
+        """Of the floating-point tensors."""
         self._files: dict[str, Path] = {}
         for shard in sorted(set(index.values())) if index else ["model.safetensors"]:
             try:
                 with safe_open(folder / shard, "pt") as file:
                     for name in file.keys():  # noqa: SIM118 (not a dict)
                         if index is None or index.get(name) == shard:
-                            self.shapes[name] = tuple(file.get_slice(name).get_shape())
+                            stored = file.get_slice(name)
+                            self.shapes[name] = tuple(stored.get_shape())
+                            if dtype := _FLOATS.get(stored.get_dtype()):
+                                self.dtypes[name] = dtype
                             self._files[name] = folder / shard
             except (OSError, SafetensorError) as error:
                 raise ModelError(f"cannot read {folder / shard}: {error}") from None

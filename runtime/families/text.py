@@ -1,4 +1,4 @@
-"""Dense text models (Qwen3, Llama): the one-cell case."""
+"""Text models (Qwen3, Qwen3-MoE, Llama): the one-cell case."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -20,25 +20,31 @@ from runtime.trajectory import Ids, Output, Row
 class Text:
     cells = 1
     makes: Literal["text", "audio"] = "text"
+    prefix = ""
+    """What a composite checkpoint puts before this model's tensor names."""
 
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
         self.folder = folder
-        self._config = config
+        self.config = config
         self.backbone = Backbone.from_config(config)
         self.choices = self.backbone.vocabulary
         table = (self.choices, self.backbone.hidden)
         self.weights: Sequence[Weight] = [
-            Weight("model.embed_tokens.weight", table, "action_embedding"),
-            *self.backbone.weights("model."),
-            *([] if self.backbone.tied else [Weight("lm_head.weight", table, "head")]),
+            Weight(f"{self.prefix}model.embed_tokens.weight", table, "action_embedding"),
+            *self.backbone.weights(f"{self.prefix}model."),
+            *(
+                []
+                if self.backbone.tied
+                else [Weight(f"{self.prefix}lm_head.weight", table, "head")]
+            ),
         ]
 
     @cached_property
-    def _tokenizer(self) -> Any:
+    def tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
         # Given a folder with no tokenizer, transformers builds an empty one without complaint.
-        if not (self.folder / "tokenizer.json").is_file():
+        if not any((self.folder / name).is_file() for name in ("tokenizer.json", "vocab.json")):
             raise ModelError(f"{self.folder} has no tokenizer.json")
         return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
 
@@ -47,8 +53,8 @@ class Text:
         """Every id that the config, the generation config or the tokenizer calls an end."""
         generation = self.folder / "generation_config.json"
         stated = [
-            self._tokenizer.eos_token_id,
-            self._config.get("eos_token_id"),
+            self.tokenizer.eos_token_id,
+            self.config.get("eos_token_id"),
             read_json(generation).get("eos_token_id") if generation.is_file() else None,
         ]
         ids = [int(i) for entry in stated if entry is not None for i in np.ravel(entry)]
@@ -57,20 +63,20 @@ class Text:
         return tuple(dict.fromkeys(ids))
 
     def is_unused(self, name: str) -> bool:
-        return name == "lm_head.weight" or name.endswith(".rotary_emb.inv_freq")
+        return name == f"{self.prefix}lm_head.weight" or name.endswith(".rotary_emb.inv_freq")
 
     def is_frozen(self, name: str) -> bool:
         return False
 
     def prompt_text(self, row: Row) -> str:
         prompt = row["prompt"]
-        if self._tokenizer.chat_template is None:
+        if self.tokenizer.chat_template is None:
             if not isinstance(prompt, str):
                 raise DataError("the prompt is a chat, but the model has no chat template")
             return self._opening + prompt
         chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         try:
-            text: str = self._tokenizer.apply_chat_template(
+            text: str = self.tokenizer.apply_chat_template(
                 chat, tokenize=False, add_generation_prompt=True
             )
         except jinja2.TemplateError as error:
@@ -80,11 +86,11 @@ class Text:
     @cached_property
     def _opening(self) -> str:
         """The BOS that the tokenizer puts before plain text, if any. A template writes its own."""
-        adds_bos = self._tokenizer.encode("")[:1] == [self._tokenizer.bos_token_id]
-        return str(self._tokenizer.bos_token) if adds_bos else ""
+        adds_bos = self.tokenizer.encode("")[:1] == [self.tokenizer.bos_token_id]
+        return str(self.tokenizer.bos_token) if adds_bos else ""
 
     def tokenize(self, texts: list[str]) -> list[list[int]]:
-        ids: list[list[int]] = self._tokenizer(texts, add_special_tokens=False, verbose=False)[
+        ids: list[list[int]] = self.tokenizer(texts, add_special_tokens=False, verbose=False)[
             "input_ids"
         ]
         return ids
@@ -101,7 +107,7 @@ class Text:
     def renderer(self, device: torch.device, *, random_weights: bool) -> Renderer:
         def render(samples: list[Ids]) -> list[Output]:
             said = [a[:-1, 0] if a[-1, 0] in self.stop_ids else a[:, 0] for a in samples]
-            texts = self._tokenizer.backend_tokenizer.decode_batch(
+            texts = self.tokenizer.backend_tokenizer.decode_batch(
                 [ids.tolist() for ids in said], skip_special_tokens=True
             )
             return [Output(text=text) for text in texts]

@@ -1,10 +1,13 @@
 """Attention over packed prefix trees: FlexAttention on a GPU, and SDPA tree by tree on a CPU."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from megatron.core import parallel_state
+from megatron.core.tensor_parallel import all_to_all
 from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
@@ -45,16 +48,30 @@ class TreeLayout:
 
 
 class TreeAttention(torch.nn.Module):
-    """Megatron's `core_attention`."""
+    """Megatron's `core_attention`. Context ranks trade their tokens for a share of the heads."""
 
     def __init__(self, *_: Any, **__: Any) -> None:
         super().__init__()
+        self._group = parallel_state.get_context_parallel_group()
 
     def forward(
         self, queries: Tensor, keys: Tensor, values: Tensor, layout: TreeLayout, **_: Any
     ) -> Tensor:
-        attended = layout.attend(queries.squeeze(1), keys.squeeze(1), values.squeeze(1))
+        inputs = [x.squeeze(1) for x in (queries, keys, values)]
+        if (ranks := self._group.size()) == 1:
+            attended = layout.attend(*inputs)
+        else:
+            attended = all_to_all(self._group, layout.attend(*map(self._by_heads, inputs)))
+            attended = attended.unflatten(0, (ranks, -1)).transpose(0, 1)
         return attended.reshape(len(attended), 1, -1)
+
+    def _by_heads(self, own: Tensor) -> Tensor:
+        """From [tokens / ranks, heads, dim] to [tokens, heads / ranks, dim]."""
+        ranks = self._group.size()
+        # Where KV heads are fewer than the ranks, several ranks get the same one.
+        own = own.repeat_interleave(ranks // math.gcd(ranks, own.shape[1]), dim=1)
+        traded: Tensor = all_to_all(self._group, own.unflatten(1, (ranks, -1)).transpose(0, 1))
+        return traded.flatten(0, 1)
 
 
 @fused(0, 1, 2, 3)

@@ -62,14 +62,18 @@ def adapt_megatron() -> None:
 
 
 @contextlib.contextmanager
-def passing_for_cuda() -> Iterator[None]:
-    """Megatron's optimizers look at `Tensor.type()` as they are built, and accept only CUDA's."""
+def passing_for_cuda(device: torch.device) -> Iterator[None]:
+    """As they are built, optimizers check `Tensor.type()`, and tied stages call `Tensor.cuda()`."""
 
     def cuda_type(tensor: torch.Tensor) -> str:
         return f"torch.cuda.{torch._C.TensorBase.type(tensor).rpartition('.')[2]}"
 
-    setattr(torch.nn.Parameter, "type", cuda_type)  # noqa: B010 (mypy forbids the assignment)
+    replaced = [(torch.nn.Parameter, "type", cuda_type), (torch.Tensor, "cuda", lambda x: x)]
+    replaced = [] if device.type == "cuda" else replaced
+    for owner, name, method in replaced:
+        setattr(owner, name, method)
     try:
         yield
     finally:
-        delattr(torch.nn.Parameter, "type")
+        for owner, name, _ in replaced:
+            delattr(owner, name)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from runtime.devices import fp32_logits, fused
 
-_LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**29}
+LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**29}
 
 
 def cell_logprobs(hidden: Tensor, head: Tensor, targets: Tensor, temperature: float) -> Tensor:
@@ -48,7 +48,7 @@ class _Head(torch.autograd.Function):
 
 def _chunks(hidden: Tensor, head: Tensor, cells: int) -> Iterator[tuple[slice, Tensor]]:
     steps = len(hidden)
-    count = min(steps, -(-steps * len(head) // _LOGITS_PER_CHUNK[hidden.device.type]))
+    count = min(steps, -(-steps * len(head) // LOGITS_PER_CHUNK[hidden.device.type]))
     for index in range(count):
         rows = slice(index * steps // count, (index + 1) * steps // count)
         yield rows, fp32_logits(hidden[rows], head).unflatten(1, (cells, -1))

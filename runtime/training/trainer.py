@@ -7,25 +7,29 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from megatron.core import dist_checkpointing, parallel_state
+from megatron.core import parallel_state
 from megatron.core.distributed import (
     DistributedDataParallel,
     DistributedDataParallelConfig,
     finalize_model_grads,
 )
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
 from torch import Tensor
 
-from runtime.config.train import OptimizerSettings
+from runtime.config.train import LoraSettings, OptimizerSettings, ParallelSettings
 from runtime.errors import TrainingError
 from runtime.families.base import Family
 from runtime.families.checkpoint import WeightSource
 from runtime.training.cpu import adapt_megatron, passing_for_cuda
+from runtime.training.lora import Lora
 from runtime.training.model import PolicyModel
 from runtime.training.packing import Branch, Pack, Tree, distribute, pack_trees
+from runtime.training.shards import Shards
+from runtime.training.state import load_state, save_state
 
 
 @dataclass(frozen=True)
@@ -34,15 +38,36 @@ class TrainerSpec:
     device: torch.device
     dtype: torch.dtype
     tokens_per_microbatch: int
+    recompute: bool = False
 
 
-def start_megatron(device: torch.device) -> None:
-    """Call once on every rank, after `torch.distributed` is up."""
+def start_megatron(device: torch.device, layout: ParallelSettings, timeout: float) -> None:
+    """Call on every rank, after `torch.distributed` is up."""
     if device.type == "cpu":
         adapt_megatron()
-    parallel_state.initialize_model_parallel()
+    # An expert is too narrow to split, so the tensor ranks share out whole experts too.
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=layout.tensor,
+        pipeline_model_parallel_size=layout.pipeline,
+        context_parallel_size=layout.context,
+        expert_model_parallel_size=layout.tensor * layout.expert,
+        expert_tensor_parallel_size=1,
+        distributed_timeout_minutes=timeout / 60,
+    )
     if device.type == "cuda":
         model_parallel_cuda_manual_seed(0)
+
+
+def _data_parallel(model: PolicyModel) -> Any:
+    config = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
+    layout = DistributedOptimizer.compute_full_param_layout(
+        [parameter for parameter in model.parameters() if parameter.requires_grad],
+        None,
+        parallel_state.get_data_parallel_world_size(with_context_parallel=True),
+        config,
+        expert_data_parallel_world_size=parallel_state.get_expert_data_parallel_world_size(),
+    )
+    return DistributedDataParallel(model.config, config, model, full_param_layout=layout)
 
 
 class Trainer:
@@ -60,13 +85,16 @@ class Trainer:
         steps: int,
         *,
         keep_reference: bool = False,
+        lora: LoraSettings | None = None,
     ) -> None:
         self.spec, self._max_grad_norm = spec, settings.max_grad_norm
-        self.model = self._build(start)
-        self._reference = self._build(start).requires_grad_(False) if keep_reference else None
-        self._parallel = DistributedDataParallel(
-            self.model.config, DistributedDataParallelConfig(grad_reduce_in_fp32=True), self.model
-        )
+        self.model, self._shards = self._build(start)
+        self._lora = Lora(self.model, self._shards, lora) if lora else None
+        self._trained = self._lora.parts if self._lora else list(self._shards.parts.values())
+        self._reference = None
+        if keep_reference and not lora:
+            self._reference = self._build(start)[0].requires_grad_(False)
+        self._parallel = _data_parallel(self.model)
         adam = OptimizerConfig(
             lr=settings.lr,
             min_lr=0.0,
@@ -75,8 +103,9 @@ class Trainer:
             weight_decay=settings.weight_decay,
             bf16=spec.dtype == torch.bfloat16,
             params_dtype=spec.dtype,
+            use_distributed_optimizer=True,
         )
-        with passing_for_cuda():
+        with passing_for_cuda(spec.device):
             self._optimizer = get_megatron_optimizer(adam, [self._parallel])
         for group in self._optimizer.param_groups:
             group["fused"] = True
@@ -109,8 +138,11 @@ class Trainer:
     def logprobs(
         self, packs: Sequence[Pack[Any]], temperature: float, *, reference: bool = False
     ) -> list[Tensor]:
-        model = self._reference if reference else self._parallel
-        return self._run(model, packs, temperature, None)
+        """Only the last stage, which computes the loss, gets any."""
+        if reference and self._lora:
+            with self._lora.switched_off():
+                return self._run(self._parallel, packs, temperature, None)
+        return self._run(self._reference if reference else self._parallel, packs, temperature, None)
 
     def accumulate(
         self, packs: Sequence[Pack[Any]], temperature: float, loss: Callable[[int, Tensor], Tensor]
@@ -142,38 +174,37 @@ class Trainer:
         self._scheduler.step(1)
 
     def gather[T](self, value: T) -> list[T]:
-        """Returns the value of each data-parallel rank."""
-        group = parallel_state.get_data_parallel_group()
-        values = [value] * group.size()
-        if len(values) > 1:
-            torch.distributed.all_gather_object(values, value, group)
-        return values
+        """Returns, on every rank, a value for each share of the batch: its last stage's."""
+        if (ranks := torch.distributed.get_world_size()) == 1:
+            return [value]
+        speaks = self.model.post_process and self.model.pg_collection.tp_cp.rank() == 0
+        said: list[list[T]] = [[]] * ranks
+        torch.distributed.all_gather_object(said, [value] if speaks else [])
+        return [one for of_rank in said for one in of_rank]
 
-    def weights(self, *, gradient: bool = False) -> Iterator[tuple[str, Tensor]]:
-        """Yields the checkpoint's tensors one by one. Some are views of the live ones."""
-        for weight in self.spec.family.weights:
-            yield weight.name, self.model.part_of(weight, gradient=gradient).reshape(weight.shape)
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Yields the checkpoint's tensors one by one, whole and with any adapter merged.
+
+        Every rank must take them all, in step. Some are views of the live ones.
+        """
+        value = self._lora.merged if self._lora else lambda part: part.within(part.parameter)
+        return self._shards.gather(torch.no_grad()(value))
 
     def save(self, folder: Path) -> None:
-        dist_checkpointing.save(self._sharded_state(is_loading=False), str(folder))
+        save_state(self._optimizer, self._trained, folder)
 
     def load(self, folder: Path, step: int) -> None:
-        state = dist_checkpointing.load(self._sharded_state(is_loading=True), str(folder))
-        self.model.load_state_dict(state["model"])
-        self._optimizer.load_state_dict(state["optimizer"])
+        """The checkpoint may come from any layout."""
+        load_state(self._optimizer, self._trained, folder)
+        self._parallel.start_param_sync(force_sync=True)
         self._scheduler.step(step)
 
-    def _sharded_state(self, *, is_loading: bool) -> dict[str, Any]:
-        model = self.model.sharded_state_dict()
-        optimizer = self._optimizer.sharded_state_dict(model, is_loading=is_loading)
-        return {"model": model, "optimizer": optimizer}
-
-    def _build(self, source: WeightSource) -> PolicyModel:
-        model = PolicyModel(self.spec.family, self.spec.device, self.spec.dtype)
-        for weight in self.spec.family.weights:
-            part = model.part_of(weight)
-            part.copy_(source(weight).view(part.shape))
-        return model
+    def _build(self, source: WeightSource) -> tuple[PolicyModel, Shards]:
+        spec = self.spec
+        model = PolicyModel(spec.family, spec.device, spec.dtype, recompute=spec.recompute)
+        shards = Shards(model, spec.family)
+        shards.load(source)
+        return model, shards
 
     def _run(
         self,

@@ -12,6 +12,7 @@ from transformers import (
     PreTrainedTokenizerFast,
     Qwen3Config,
     Qwen3Model,
+    Qwen3MoeConfig,
 )
 
 SHAPE = {
@@ -24,6 +25,13 @@ SHAPE = {
     "max_position_embeddings": 128,
     "initializer_range": 0.15,
     "rms_norm_eps": 1e-4,
+}
+EXPERTS = {
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 24,
+    "norm_topk_prob": True,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
 }
 WORDS = [f"w{i}" for i in range(4, 24)]
 TEMPLATE = "{{ bos_token }}{% for m in messages %} {{ m.content }}{% endfor %} w23"
@@ -54,13 +62,19 @@ def write_text(folder, kind="qwen3", seed=0, template=TEMPLATE, **overrides):
         rope = {"rope_type": "default", "rope_theta": 1e6}
         settings |= {"tie_word_embeddings": True, "rope_parameters": rope}
         config = Qwen3Config(**settings | overrides)
+    elif kind == "qwen3_moe":
+        config = Qwen3MoeConfig(**settings | EXPERTS | overrides)
     else:
         rope = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0}
         rope |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 16}
         settings |= {"tie_word_embeddings": False, "rope_parameters": rope}
         config = LlamaConfig(**settings | overrides)
     vary_norms(AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
-    words = word_tokenizer(["<pad>", "<eos>", "<bos>"])
+    return write_tokenizer(folder, template)
+
+
+def write_tokenizer(folder, template, specials=()):
+    words = word_tokenizer(["<pad>", "<eos>", "<bos>", *specials])
     words.post_processor = processors.TemplateProcessing("<bos> $A", special_tokens=[("<bos>", 2)])
     PreTrainedTokenizerFast(
         tokenizer_object=words,
@@ -72,10 +86,12 @@ def write_text(folder, kind="qwen3", seed=0, template=TEMPLATE, **overrides):
     return folder
 
 
-def write_higgs(folder, seed=0, choices=10, cells=8, **audio):
+def write_higgs(folder, seed=0, choices=10, cells=8, vocabulary=28, **audio):
     torch.manual_seed(seed)
     rope = {"rope_type": "default", "rope_theta": 1e6}
-    text = Qwen3Config(**SHAPE, vocab_size=28, tie_word_embeddings=True, rope_parameters=rope)
+    text = Qwen3Config(
+        **SHAPE, vocab_size=vocabulary, tie_word_embeddings=True, rope_parameters=rope
+    )
     body = vary_norms(Qwen3Model(text)).state_dict()
     tensors = {
         TEXT_TABLE: body.pop("embed_tokens.weight"),
@@ -94,6 +110,39 @@ def write_higgs(folder, seed=0, choices=10, cells=8, **audio):
     return folder
 
 
+def write_omni(folder, seed=0):
+    """The whole composite: thinker, towers, talker and vocoder. Its template is the processor's."""
+    from transformers import Qwen3OmniMoeConfig, Qwen3OmniMoeForConditionalGeneration
+
+    torch.manual_seed(seed)
+    rope = EXPERTS["rope_parameters"] | {"mrope_section": [4, 2, 2], "interleaved": True}
+    text = SHAPE | EXPERTS | {"vocab_size": 27, "rope_parameters": rope}
+    audio = {"encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 8, "d_model": 8}
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2}
+    config = Qwen3OmniMoeConfig(
+        thinker_config={
+            "text_config": text,
+            "audio_config": audio | {"output_dim": 32, "downsample_hidden_size": 4},
+            "vision_config": vision | {"out_hidden_size": 32, "deepstack_visual_indexes": [0]},
+            **{f"{kind}_token_id": 24 + i for i, kind in enumerate(("audio", "image", "video"))},
+        },
+        talker_config={
+            "text_config": text | {"num_hidden_layers": 1, "shared_expert_intermediate_size": 8},
+            "code_predictor_config": SHAPE | {"vocab_size": 8, "num_code_groups": 2},
+            "thinker_hidden_size": 32,
+            "num_code_groups": 2,
+            "spatial_merge_size": 2,
+        },
+        code2wav_config=SHAPE | {"codebook_size": 8, "num_quantizers": 2, "decoder_dim": 16},
+    )
+    model = Qwen3OmniMoeForConditionalGeneration(config)
+    for parameter in model.parameters():  # transformers leaves some experts uninitialised.
+        parameter.data.normal_(0, SHAPE["initializer_range"])
+    vary_norms(model).save_pretrained(folder)
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+    return write_tokenizer(folder, None, ["<|audio_pad|>", "<|image_pad|>", "<|video_pad|>"])
+
+
 WRITERS = {
     "qwen3": write_text,
     "llama": lambda folder, seed=0: write_text(folder, "llama", seed),
@@ -107,8 +156,15 @@ class Reference:
     def __init__(self, folder):
         config = json.loads((folder / "config.json").read_text())
         self.audio = config.get("audio_encoder_config")
+        if "thinker_config" in config:
+            from transformers import Qwen3OmniMoeForConditionalGeneration
+
+            self.whole = Qwen3OmniMoeForConditionalGeneration.from_pretrained(folder)
+            self.model = self.whole.thinker
+            return
         if self.audio is None:
             self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+            self.whole = self.model
             self.parameters = dict(self.model.named_parameters())
             return
         tensors = {}
@@ -135,3 +191,28 @@ class Reference:
             logits = torch.einsum("th,cvh->tcv", hidden, tables)
         cells = (logits[len(prompt) - 1 :] / temperature).log_softmax(-1)
         return (cells.gather(-1, actions[..., None])[..., 0] * torch.tensor(mask)).sum(-1)
+
+
+def describe_real_thinker(folder):
+    """Qwen3-Omni-30B-A3B's text config, in the published file's older keys. No weights."""
+    rope = {"mrope_section": [24, 20, 20], "interleaved": True, "rope_type": "default"}
+    text = {
+        "model_type": "qwen3_omni_moe_text",
+        "num_hidden_layers": 48,
+        "hidden_size": 2048,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "shared_expert_intermediate_size": 0,
+        "norm_topk_prob": True,
+        "vocab_size": 152064,
+        "max_position_embeddings": 65536,
+        "rope_theta": 1000000,
+        "rope_scaling": rope,
+    }
+    config = {"model_type": "qwen3_omni_moe", "thinker_config": {"text_config": text}}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder

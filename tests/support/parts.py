@@ -1,7 +1,6 @@
 """Builds the runtime's real parts in this process, with no Ray."""
 
 import contextlib
-import functools
 from unittest import mock
 
 import numpy as np
@@ -9,7 +8,7 @@ import torch
 
 from runtime.config.engine import EngineSettings
 from runtime.config.run import ModelSettings
-from runtime.config.train import OptimizerSettings
+from runtime.config.train import LoraSettings, OptimizerSettings, ParallelSettings
 from runtime.engines.base import EngineSpec, Request
 from runtime.engines.embedded.engine import EmbeddedEngine
 from runtime.families import load_family
@@ -45,12 +44,12 @@ def tensors_of(folder):
     return {weight.name: source(weight) for weight in family.weights}
 
 
-def new_engine(folder, samples=16, tokens=2000, deterministic=False):
+def new_engine(folder, samples=16, tokens=2000, deterministic=False, dtype="float32"):
     """The engine has no weights, and renders nothing: tiny checkpoints have no codec."""
     family = load_family(str(folder))
     if family.makes == "audio":
         family.renderer = lambda *_, **__: lambda clips: [Output()] * len(clips)
-    model = ModelSettings(path=str(folder), dtype="float32")
+    model = ModelSettings(path=str(folder), dtype=dtype)
     spec = EngineSpec(model, EngineSettings(), DEVICE.type, deterministic, samples, tokens)
     return EmbeddedEngine(family, spec)
 
@@ -68,32 +67,45 @@ async def refit(engine, tensors, version=FIRST, bucket_bytes=20_000):
 
 async def loaded_engine(folder, **options):
     engine = new_engine(folder, **options)
-    await refit(engine, tensors_of(folder))
+    dtype = getattr(torch, options.get("dtype", "float32"))
+    await refit(engine, {name: tensor.to(dtype) for name, tensor in tensors_of(folder).items()})
     return engine
 
 
-@functools.cache
-def join_ranks():
+def join_ranks(**layout):
+    from megatron.core import parallel_state
+
     from runtime.training.trainer import start_megatron
 
     if not torch.distributed.is_initialized():
         backend = "nccl" if DEVICE.type == "cuda" else "gloo"
         store = torch.distributed.HashStore()
         torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)
-    start_megatron(DEVICE)
+    if layout or not parallel_state.is_initialized():
+        parallel_state.destroy_model_parallel()
+        start_megatron(DEVICE, ParallelSettings(**layout), timeout=120)
 
 
-def new_trainer(folder, tokens=4096, dtype=torch.float32, keep_reference=False, **optimizer):
+def new_trainer(
+    folder,
+    tokens=4096,
+    dtype=torch.float32,
+    keep_reference=False,
+    lora=None,
+    recompute=False,
+    **optimizer,
+):
     from runtime.training.trainer import Trainer, TrainerSpec
 
     join_ranks()
     family = load_family(str(folder))
     return Trainer(
-        TrainerSpec(family, DEVICE, dtype, tokens),
+        TrainerSpec(family, DEVICE, dtype, tokens, recompute),
         stored_weights(family, folder),
         OptimizerSettings(**optimizer),
         steps=10,
         keep_reference=keep_reference,
+        lora=lora and LoraSettings(rank=lora),
     )
 
 

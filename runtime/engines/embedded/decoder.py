@@ -1,6 +1,7 @@
 """The engine's forward pass: fused weights, a flat KV cache and no autograd."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,8 +9,10 @@ from torch.nn import functional as F
 
 from runtime.devices import fp32_logits, fused
 from runtime.engines.embedded.attention import Spans, attention, merge
+from runtime.errors import SettingsError
 from runtime.families.backbone import Backbone, Rotary, rotate
 from runtime.families.base import Family
+from runtime.families.experts import mix, run_experts
 
 
 @dataclass(frozen=True)
@@ -32,15 +35,23 @@ class Decoder:
     ) -> None:
         shape = self._backbone = family.backbone
         self._choices = family.choices
+        stack, mlp_roles = [], ["gate", "up", "down"]
+        if shape.experts:
+            _require_grouped_gemm(device, dtype)
+            stack, mlp_roles = [shape.experts], [f"expert_{role}" for role in mlp_roles]
 
         def zeros(*size: int) -> Tensor:
             return torch.zeros(size, device=device, dtype=dtype)
 
         def new_layer() -> _Layer:
             sizes = [n * shape.head_dim for n in (shape.heads, shape.kv_heads, shape.kv_heads)]
-            qkv, gate_up = zeros(sum(sizes), shape.hidden), zeros(2 * shape.ffn, shape.hidden)
-            views = [*qkv.split(sizes), *gate_up.chunk(2)]
-            weights = dict(zip(("query", "key", "value", "gate", "up"), views, strict=True))
+            qkv, gate_up = (
+                zeros(sum(sizes), shape.hidden),
+                zeros(*stack, 2 * shape.ffn, shape.hidden),
+            )
+            down = zeros(*stack, shape.hidden, shape.ffn)
+            weights = dict(zip(("query", "key", "value"), qkv.split(sizes), strict=True))
+            weights |= zip(mlp_roles, [*gate_up.chunk(2, dim=-2), down], strict=True)
             cache = (slots, shape.kv_heads, shape.head_dim)
             return _Layer(weights | {"qkv": qkv, "gate_up": gate_up}, zeros(*cache), zeros(*cache))
 
@@ -51,7 +62,8 @@ class Decoder:
             owner = self._outer if weight.layer is None else self._layers[weight.layer].weights
             if weight.role not in owner:
                 owner[weight.role] = zeros(*weight.shape)
-            self.tensors[weight.name] = owner[weight.role]
+            held = owner[weight.role]
+            self.tensors[weight.name] = held if weight.expert is None else held[weight.expert]
         for role in ("prompt_embedding", "head"):
             self._outer.setdefault(role, self._outer["action_embedding"])
         self._cell_offsets = torch.arange(family.cells, device=device) * family.choices
@@ -74,12 +86,26 @@ class Decoder:
             stream, queries = _before_attention(stream, update, cos, sin, slots, layer, eps)
             outputs, log_sums = attend(queries, layer.keys, layer.values)
             stream, update = _after_attention(stream, outputs, log_sums, layer.weights, eps)
+            if self._backbone.experts:
+                run = partial(run_experts, layer.weights["gate_up"], layer.weights["expert_down"])
+                update = mix(update, layer.weights["router"], self._backbone, run)
         return stream + update
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Returns [rows, cells, choices] in fp32."""
         normed = _norm(hidden, self._outer["final_norm"], self._backbone.eps)
         return fp32_logits(normed, self._outer["head"]).view(len(hidden), -1, self._choices)
+
+
+def _require_grouped_gemm(device: torch.device, dtype: torch.dtype) -> None:
+    """torch's other grouped GEMMs sync with the host, which a CUDA graph cannot do."""
+    if device.type == "cuda" and (
+        dtype != torch.bfloat16 or torch.cuda.get_device_capability(device)[0] not in (9, 10)
+    ):
+        raise SettingsError(
+            "the embedded engine runs experts only with model.dtype=bfloat16 on GPUs of compute "
+            f"capability 9 or 10 (H100, B200), not {dtype} on {torch.cuda.get_device_name(device)}"
+        )
 
 
 def _norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -113,6 +139,10 @@ def _before_attention(
 def _after_attention(
     stream: Tensor, outputs: Tensor, log_sums: Tensor, weights: dict[str, Tensor], eps: float
 ) -> tuple[Tensor, Tensor]:
+    """Returns the stream and the MLP's output; or, where there are experts, their input."""
     stream = stream + F.linear(merge(outputs, log_sums).to(stream.dtype), weights["out"])
-    gate, up = F.linear(_norm(stream, weights["mlp_norm"], eps), weights["gate_up"]).chunk(2, dim=1)
+    normed = _norm(stream, weights["mlp_norm"], eps)
+    if "router" in weights:
+        return stream, normed
+    gate, up = F.linear(normed, weights["gate_up"]).chunk(2, dim=1)
     return stream, F.linear(F.silu(gate) * up, weights["down"])

@@ -1,0 +1,64 @@
+import json
+
+import pytest
+
+import antiphon
+from antiphon.recipes import find_recipe
+from benchmarks import workloads
+from runtime.families import load_family
+from runtime.memory import GIB, estimate_memory
+from runtime.recipe import load_recipe
+from runtime.training.layout import check_layout
+from tests.support.models import describe_real_thinker, write_higgs, write_omni
+from tests.support.parts import new_trainer
+from tests.support.runs import write_recipe
+
+H100, H200 = 79.6, 140.4
+
+
+@pytest.fixture(scope="module")
+def real(tmp_path_factory):
+    speech = tmp_path_factory.mktemp("speech")
+    workloads.speech(speech, {}, 1)
+    thinker = describe_real_thinker(tmp_path_factory.mktemp("thinker"))
+    return {"higgs-4b": speech / "model", "qwen3-omni-thinker": thinker}
+
+
+def estimate(recipe, model, gpu, *overrides):
+    settings, family = load_recipe(find_recipe(recipe), overrides), load_family(str(model))
+    check_layout(family.backbone, settings.train.parallel)
+    return estimate_memory(settings, family, 512, gpu)
+
+
+def test_the_text_benchmark_is_estimated_near_its_measured_peak(tmp_path):
+    (tmp_path / "recipe.yaml").write_text(json.dumps(workloads.text(tmp_path, {}, 1)))
+    total = estimate(tmp_path / "recipe.yaml", tmp_path / "model", H100).total
+    assert total == pytest.approx(64.6, rel=0.05)
+
+
+@pytest.mark.parametrize("lora", [None, 4])
+def test_weights_and_gradients_are_what_the_trainer_holds(model, lora, tmp_path):
+    recipe = write_recipe(tmp_path, model, train={"lora": lora})
+    parts = estimate(recipe, model, H100, "model.dtype=float32").parts
+    parameters = list(new_trainer(model, lora=lora).model.parameters())
+    assert parts["weights"] * GIB == sum(p.nbytes for p in parameters)
+    assert parts["gradients"] * GIB == sum(
+        p.main_grad.nbytes for p in parameters if p.requires_grad
+    )
+
+
+@pytest.mark.parametrize("recipe", ["higgs-4b", "qwen3-omni-thinker"])
+def test_a_real_recipe_fits_an_h200_and_its_advice_makes_it_fit_an_h100(real, recipe):
+    assert estimate(recipe, real[recipe], H200).describe()["fits"]
+    best = estimate(recipe, real[recipe], H100).advice[0]
+    assert best.endswith(", fits")
+    assert not estimate(recipe, real[recipe], H100, best.split(":")[0].split()[0]).advice
+
+
+def test_the_real_recipes_accept_their_own_data(tmp_path):
+    thinker = [f"model.path={write_omni(tmp_path / 'omni')}", "rollout.max_length=8"]
+    assert antiphon.check("qwen3-omni-thinker", *thinker, "device=cpu")["prompts"] == 32
+    higgs = [f"model.path={write_higgs(tmp_path / 'higgs')}", "rollout.max_length=8"]
+    assert (
+        antiphon.check("higgs-4b", *higgs, "rewards.0.model=openai/whisper-tiny")["prompts"] == 16
+    )
