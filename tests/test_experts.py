@@ -7,6 +7,7 @@ import torch
 from runtime.errors import DataError, ModelError
 from runtime.families import load_family
 from runtime.families.checkpoint import parameter_count
+from runtime.families.experts import run_experts
 from runtime.training.model import PolicyModel
 from runtime.training.shards import Shards
 from tests.support.models import Reference, describe_real_thinker, write_omni, write_text
@@ -107,3 +108,22 @@ def test_other_mixtures_are_refused(change, tmp_path):
     file.write_text(json.dumps(config))
     with pytest.raises(ModelError, match=next(iter(change))):
         load_family(str(tmp_path))
+
+
+@pytest.mark.parametrize("counts", [(3, 0, 130, 1), (0, 0, 0, 5), (7, 0, 0, 0)])
+def test_grouped_gemms_in_bfloat16_equal_a_loop_also_for_idle_experts(counts):
+    torch.manual_seed(0)
+    experts = torch.repeat_interleave(torch.tensor(counts, device=DEVICE))
+    sizes = [(4, 48, 32), (4, 32, 24), (len(experts), 32)]
+    ours = [torch.randn(size).to(DEVICE, torch.bfloat16).requires_grad_() for size in sizes]
+    gate_up, down, rows = theirs = [x.detach().float().requires_grad_() for x in ours]
+    gate, up = torch.einsum("rh,rfh->rf", rows, gate_up[experts]).chunk(2, dim=1)
+    expected = torch.einsum("rf,rhf->rh", torch.nn.functional.silu(gate) * up, down[experts])
+    outputs = run_experts(*ours, experts)
+    outputs.square().sum().backward()
+    expected.square().sum().backward()
+    assert_same_tensors(
+        dict(enumerate([outputs, *(x.grad for x in ours)])),
+        dict(enumerate([expected, *(x.grad for x in theirs)])),
+        0.02,
+    )

@@ -32,7 +32,7 @@ CASES = {
     "tensor2": "tied untied higgs moe higgs+lora+recompute tied+lora+bf16",
     "pipeline2": "tied higgs moe tied+lora+recompute",
     "context2": "tied higgs moe higgs+lora",
-    "expert2": "moe moe+recompute moe+lora",
+    "expert2": "moe moe+recompute moe+lora moe+bf16",
     "data2": "tied higgs moe tied+lora higgs+bf16",
     "tensor2-pipeline2": "tied higgs moe higgs+lora",
     "tensor2-expert2": "moe moe+lora+recompute",
