@@ -44,7 +44,7 @@ class Refit:
         for attempts_left in reversed(range(_ATTEMPTS)):
             try:
                 routes = self._world.ask(self._sync.plan, self._descriptors)
-                if any(route.replica.needs_blank for route in routes.values()):
+                if not self._is_frozen and any(r.replica.needs_blank for r in routes.values()):
                     zeros = ((name, torch.zeros_like(t)) for name, t in self._trainer.weights())
                     self._send(routes, zeros, None)
                     routes = self._world.ask(self._sync.plan, self._descriptors)

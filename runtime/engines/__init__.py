@@ -9,6 +9,10 @@ if TYPE_CHECKING:
 
 
 def build_engine(family: "Family", spec: EngineSpec) -> Engine:
+    if spec.settings.kind != "embedded":
+        from runtime.engines.server.engine import ServerEngine
+
+        return ServerEngine(family, spec)
     from runtime.engines.embedded.engine import EmbeddedEngine
 
     return EmbeddedEngine(family, spec)

@@ -1,9 +1,10 @@
 """What the Policy deployment asks of an engine."""
 
+import os
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from runtime.config.engine import EngineSettings, RefitSettings
+from runtime.config.engine import KEY_VARIABLE, EngineSettings, RefitSettings
 from runtime.config.run import ModelSettings
 from runtime.refit.protocol import Bucket, Descriptor, Link
 from runtime.trajectory import Prompt, Trajectory, Version
@@ -35,6 +36,8 @@ class EngineSpec:
     replica: int = 0
     """Which of `settings.replicas` this is."""
     refit: RefitSettings = field(default_factory=RefitSettings)
+    admin_key: str | None = field(default_factory=lambda: os.environ.get(KEY_VARIABLE), repr=False)
+    """Of attached servers. Read where the spec is made. It is no setting, so is never stored."""
 
 
 class Engine(Protocol):

@@ -15,7 +15,8 @@ from pydantic import (
 )
 
 from runtime.batching import Batcher
-from runtime.errors import RewardError
+from runtime.config.engine import ServerUrl
+from runtime.errors import DataError, RewardError
 from runtime.models import model_folder
 from runtime.rewards.asr import AsrReward, isolate_failures
 from runtime.rewards.base import Reward
@@ -23,6 +24,7 @@ from runtime.rewards.error_rate import Script
 from runtime.rewards.exact_match import ExactMatchReward, answer_of
 from runtime.rewards.function import FunctionReward, load_function
 from runtime.rewards.languages import language_code
+from runtime.rewards.remote_asr import QWEN3_LANGUAGES, RemoteAsr
 from runtime.section import Section
 from runtime.trajectory import Row
 
@@ -110,6 +112,31 @@ class WhisperSettings(_Common):
         return AsrReward(batcher, self.language, self.timeout, needs_voice=not self.random_weights)
 
 
+class Qwen3AsrSettings(_Common):
+    """The same as `whisper`, with the transcript from a Qwen3-ASR server."""
+
+    needs = "audio"
+
+    kind: Literal["qwen3_asr"] = "qwen3_asr"
+    name: str = "qwen3_asr"
+    url: ServerUrl
+    """A running server with /v1/audio/transcriptions."""
+    model: str | None = None
+    """The name under which it serves the model, if it wants one."""
+    language: Annotated[str, AfterValidator(language_code)] = "en"
+    """The language of rows that have no `language` column."""
+    requests: PositiveInt = 32
+    """Clips at the server at a time."""
+
+    def check_row(self, prompt: str | list[dict[str, Any]], row: Row) -> None:
+        if (language := Script.of_row(prompt, row, self.language).language) not in QWEN3_LANGUAGES:
+            raise DataError(f"Qwen3-ASR does not know the language '{language}'")
+
+    def build(self, device: str, deterministic: bool) -> Reward:
+        recogniser = RemoteAsr(self.url, self.model, 1 if deterministic else self.requests)
+        return AsrReward(recogniser, self.language, self.timeout)
+
+
 class PythonSettings(_Common):
     """Your own function, sync or async, from one `Sample` to a number."""
 
@@ -149,5 +176,6 @@ class ExactMatchSettings(_Common):
 
 
 RewardSettings = Annotated[
-    WhisperSettings | PythonSettings | ExactMatchSettings, Field(discriminator="kind")
+    WhisperSettings | Qwen3AsrSettings | PythonSettings | ExactMatchSettings,
+    Field(discriminator="kind"),
 ]

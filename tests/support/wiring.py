@@ -39,15 +39,15 @@ class Driver:
 
     rank = 0
 
-    def __init__(self, folder, *policies, **settings):
-        self.tensors, self.published = tensors_of(folder), []
+    def __init__(self, model, *policies, **settings):
+        self.tensors, self.published = tensors_of(model), []
         self.handles = {f"policy-{i}": Handle(policy) for i, policy in enumerate(policies)}
         self.before_tensor = lambda name: None
         self._loop = asyncio.get_running_loop()
         settings = RefitSettings(**{"bucket_mb": 0.03, **settings})
         self.sync = WeightSync(settings, Handle(SimpleNamespace(publish=self._record)))
         dtype = next(iter(self.tensors.values())).dtype
-        self.spec = SimpleNamespace(family=load_family(str(folder)), device=DEVICE, dtype=dtype)
+        self.spec = SimpleNamespace(family=load_family(str(model)), device=DEVICE, dtype=dtype)
         self.refit = Refit(self, self, self.sync, settings)
 
     async def publish(self, version):

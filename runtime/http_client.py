@@ -1,0 +1,93 @@
+"""HTTP calls to a model server, with deadlines and errors that say what went wrong."""
+
+import asyncio
+import json
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+
+from runtime.config.engine import KEY_VARIABLE
+from runtime.errors import EngineError
+
+_CONNECT_SECONDS = 10
+_LONGEST_BACKOFF = 2.0
+
+
+class UnreachableError(EngineError):
+    """The connection failed, so the server may have died."""
+
+
+class NoAnswerError(EngineError):
+    """The server took the request and missed its deadline. It may still be working on it."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    what: str
+    status: int
+    text: str = field(repr=False)
+
+    def json(self) -> Any:
+        """Raises `EngineError` unless the call succeeded."""
+        if self.status in (401, 403):
+            raise EngineError(
+                f"{self.what} refused the key (HTTP {self.status}). Set {KEY_VARIABLE} to the "
+                "server's admin key."
+            )
+        try:
+            content = json.loads(self.text)
+        except ValueError:
+            content = None
+        if self.status != 200 or content is None:
+            reason = " ".join(_reason(content or self.text).split())[:400]
+            raise EngineError(f"{self.what} failed (HTTP {self.status}): {reason}")
+        return content
+
+
+@dataclass(frozen=True)
+class Client:
+    url: str
+    key: str | None = field(default=None, repr=False)
+
+    async def send(self, method: str, path: str, seconds: float | None, **content: Any) -> Reply:
+        """Sends once, on a new connection: a kept one could be closing as the request leaves.
+
+        `seconds` is None only where the caller keeps the deadline.
+        """
+        what = f"{path} of {self.url}"
+        try:
+            async with aiohttp.request(
+                method,
+                self.url + path,
+                headers={"Authorization": f"Bearer {self.key}"} if self.key else {},
+                timeout=aiohttp.ClientTimeout(total=seconds, sock_connect=_CONNECT_SECONDS),
+                allow_redirects=False,
+                **content,
+            ) as response:
+                text = await response.text(errors="replace")
+        except aiohttp.ClientError as error:
+            raise UnreachableError(f"cannot reach {what}: {error}") from None
+        except TimeoutError:
+            raise NoAnswerError(f"{what} did not answer in {seconds:g} s") from None
+        if self.key and response.status != 200:
+            text = text.replace(self.key, "***")
+        return Reply(what, response.status, text)
+
+    async def submit(self, path: str, content: Callable[[], dict[str, Any]]) -> Reply:
+        """Posts work that changes nothing, waiting out a full queue until the caller's deadline."""
+        backoff = 0.05
+        while (reply := await self.send("POST", path, None, **content())).status == 503:
+            await asyncio.sleep(backoff * random.uniform(0.5, 1))
+            backoff = min(2 * backoff, _LONGEST_BACKOFF)
+        return reply
+
+
+def _reason(content: Any) -> str:
+    """Finds the message in the servers' several shapes of error."""
+    for key in ("detail", "error", "results", "message") if isinstance(content, dict) else ():
+        if found := content.get(key):
+            return _reason(found[0] if key == "results" else found)
+    return str(content)
