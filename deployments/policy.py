@@ -56,11 +56,6 @@ class Policy:
         self._refit = None
         await (await self._ready()).forget()
 
-    async def __del__(self) -> None:
-        """Serve awaits this when it stops the replica."""
-        if self._engine.done() and not self._engine.exception():
-            await self._engine.result().close()
-
     async def _ready(self) -> Engine:
         return await asyncio.shield(self._engine)
 

@@ -1,12 +1,17 @@
 import asyncio
 import dataclasses
+import functools
 import os
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
 import pytest
 
+from deployments import apps
+from deployments.client import call
+from deployments.policy import Policy
 from runtime.errors import NoWeightsError, RefitError
 from runtime.processes import Child
 from runtime.refit.negotiation import negotiate
@@ -14,7 +19,7 @@ from runtime.refit.protocol import Descriptor
 from runtime.trajectory import Version
 from tests.support.models import Reference, write_text
 from tests.support.parts import FIRST, request_of, tensors_of
-from tests.support.wiring import Driver, new_policy
+from tests.support.wiring import Driver, new_policy, spec_of
 
 GPU = Descriptor("a", "GPU-0", "bfloat16", ("ipc", "nccl", "gloo"), "2.28.9", "0", "10.0.0.1")
 CPU = Descriptor("a", "cpu", "bfloat16", ("shared-memory", "gloo"), address="10.0.0.1")
@@ -35,8 +40,9 @@ async def assert_serves(policy, folder, version):
         assert (sample.versions == version).all()
 
 
-def relays():
-    return [p for p in psutil.Process().children() if "relay import" in " ".join(p.cmdline())]
+def descendants(title, parent=None):
+    found = psutil.Process(parent).children(recursive=True)
+    return [p for p in found if title in " ".join(p.as_dict(["cmdline"])["cmdline"] or ())]
 
 
 def test_a_replica_gets_the_best_route():
@@ -96,11 +102,11 @@ async def test_a_collective_refit_outlasts_a_lost_replica_and_a_killed_driver(mo
     policy = new_policy(base)
     driver = Driver(base, policy, transport="gloo")
     await driver.publish(FIRST)
-    first = relays()
+    first = descendants("relay import")
     driver.tensors = tensors_of(changed)
     await driver.publish(Version(0, 1))
     await assert_serves(policy, changed, Version(0, 1))
-    assert relays() == first and len(first) == 2
+    assert descendants("relay import") == first and len(first) == 2
     listening = [c for p in first for c in p.net_connections() if c.status == "LISTEN"]
     assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
 
@@ -132,7 +138,7 @@ async def test_a_collective_refit_outlasts_a_lost_replica_and_a_killed_driver(mo
         await driver.sync.commit(Version(0, 3))
     driver.abandon()
     await successor.close()
-    assert not relays()
+    assert not descendants("relay import")
 
 
 def test_a_child_and_its_children_die_with_a_parent_that_is_killed(tmp_path):
@@ -149,3 +155,27 @@ def test_a_child_and_its_children_die_with_a_parent_that_is_killed(tmp_path):
     _, left = psutil.wait_procs(orphans, timeout=3)
     assert all(process.status() == psutil.STATUS_ZOMBIE for process in left)
     parent.kill()
+
+
+async def test_a_replica_killed_during_a_refit_is_replaced_and_refitted(cluster, models, changed):
+    base, name = models["qwen3"], "killed-in-refit"
+    apps.start_serve()
+    handles = await asyncio.to_thread(apps.deploy, {name: apps.App(Policy, (spec_of(base),))})
+    driver = Driver(base, transport="gloo")
+    driver.handles = handles
+    await driver.publish(FIRST)
+    (replica,) = descendants(f"Replica:{name}")
+    (relay,) = descendants("relay import", replica.pid)
+
+    def kill(_):
+        if driver.sync._loading:
+            replica.kill()
+            driver.before_tensor = lambda _: None
+
+    driver.before_tensor, driver.tensors = kill, tensors_of(changed)
+    await driver.publish(Version(0, 1))
+    replacement = SimpleNamespace(generate=functools.partial(call, handles[name], "generate"))
+    await assert_serves(replacement, changed, Version(0, 1))
+    assert not relay.is_running() or relay.status() == psutil.STATUS_ZOMBIE
+    await driver.close()
+    await asyncio.to_thread(apps.remove, [name])

@@ -236,7 +236,7 @@ async def test_a_launched_server_is_restarted_refitted_and_stopped(
     assert not process.is_running() and second.key != first.key
 
     process = psutil.Process(steer(second.url)["pid"])
-    await policy.__del__()
+    await (await policy._ready()).close()
     assert not process.is_running()
     await driver.close()
     log = capfd.readouterr().err

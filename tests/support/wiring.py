@@ -13,12 +13,13 @@ from runtime.families import load_family
 from tests.support.parts import DEVICE, tensors_of
 
 
-def new_policy(folder, refit=None, replica=0, **engine):
-    model = ModelSettings(path=str(folder), dtype="float32")
-    refit = RefitSettings(**refit or {})
-    return Policy(
-        EngineSpec(model, EngineSettings(**engine), DEVICE.type, False, 16, 2000, replica, refit)
-    )
+def spec_of(folder, refit=None, **engine):
+    model, refit = ModelSettings(path=str(folder), dtype="float32"), RefitSettings(**refit or {})
+    return EngineSpec(model, EngineSettings(**engine), DEVICE.type, False, 16, 2000, refit=refit)
+
+
+def new_policy(folder, refit=None, **engine):
+    return Policy(spec_of(folder, refit, **engine))
 
 
 class Handle:
