@@ -16,6 +16,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from actors.dashboard import Dashboard
 from actors.sampler import Sampler
 from deployments.apps import Handle
 from runtime.config.run import Settings
@@ -53,10 +54,15 @@ class _Step:
 
 class Rollouts:
     def __init__(
-        self, settings: Settings, prompts: Dataset, held_out: Dataset | None, first_step: int
+        self,
+        settings: Settings,
+        prompts: Dataset,
+        held_out: Dataset | None,
+        first_step: int,
+        run: str,
     ) -> None:
         self._settings, self._prompts, self._held_out = settings, prompts, held_out
-        self._folder = RunFolder(settings.output)
+        self._folder, self._dashboard = RunFolder(settings.output), Dashboard(run)
         self._steps: dict[int, _Step] = {settings.steps: _Step(size=0)}
         self._next_step = first_step
         self._evaluated = (self._folder.evaluations.last() or {}).get("step")
@@ -114,6 +120,7 @@ class Rollouts:
         }
         await asyncio.to_thread(self._folder.samples.append, sample_lines(groups))
         await asyncio.to_thread(self._folder.metrics.append, [line])
+        self._dashboard.show("train", line)
         return line
 
     def _next_wave(self, state: _Step) -> Wave | None:
@@ -176,7 +183,9 @@ class Rollouts:
             for line in sample_lines(groups)
         ]
         write_file(self._folder.path / folder / "samples.jsonl", encode_lines(lines))
-        self._folder.evaluations.append([{"step": step, **summarise(groups)}])
+        summary = {"step": step, **summarise(groups)}
+        self._folder.evaluations.append([summary])
+        self._dashboard.show("eval", summary)
         self._evaluating = False
 
     def _request(self, prompt: Prompt, epoch: int | None) -> Request:

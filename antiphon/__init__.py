@@ -4,12 +4,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from antiphon.api import check, score, sft, train
+    from antiphon.api import check, score, serve_down, serve_status, serve_up, sft, train
     from runtime.audio import Audio
     from runtime.errors import AntiphonError
     from runtime.rewards.base import Sample
 
-__all__ = ["AntiphonError", "Audio", "Sample", "check", "score", "sft", "train"]
+__all__ = [
+    "AntiphonError",
+    "Audio",
+    "Sample",
+    "check",
+    "score",
+    "serve_down",
+    "serve_status",
+    "serve_up",
+    "sft",
+    "train",
+]
 
 _HOMES = {
     "AntiphonError": "runtime.errors",

@@ -39,19 +39,43 @@ def check(recipe: str | Path, *overrides: str) -> dict[str, Any]:
     """Validates settings, data and placement, loading no weights."""
     settings = _settings(recipe, overrides)
     from antiphon.prepare import check_inputs
-    from placement.cluster import count_gpus
+    from placement.cluster import all_gpus
     from placement.plan import make_plan
     from runtime.families.checkpoint import parameter_count
 
-    inputs = check_inputs(settings)
+    inputs, gpus = check_inputs(settings), all_gpus()
+    plan = make_plan(settings, has_gpus=any(gpus.values()))
+    plan.check_fit(gpus)
     return {
         "prompts": len(inputs.prompts),
         "first_prompt": inputs.prompts.rows[0]["prompt"],
         "longest_prompt_tokens": inputs.prompts.longest,
         "held_out_prompts": len(inputs.held_out or ()),
         "parameters": parameter_count(inputs.family),
-        "placement": make_plan(settings, count_gpus()).describe(),
+        "placement": plan.describe(),
     }
+
+
+def serve_up(recipe: str | Path, *overrides: str) -> dict[str, Any]:
+    """Starts the recipe's engines and reward models as named apps, which later runs reuse."""
+    settings = _settings(recipe, overrides)
+    from antiphon import serving
+
+    return serving.up(settings)
+
+
+def serve_status() -> dict[str, Any]:
+    """Describes the named apps and their replicas."""
+    from antiphon import serving
+
+    return serving.status()
+
+
+def serve_down(name: str | None = None) -> list[str]:
+    """Removes the apps served under `name`, or all of them. Returns those removed."""
+    from antiphon import serving
+
+    return serving.down(name)
 
 
 def score(recipe: str | Path, file: str | Path, *overrides: str) -> Iterator[dict[str, Any]]:

@@ -4,6 +4,8 @@ import argparse
 import json
 import signal
 import sys
+from collections.abc import Callable
+from typing import Any
 
 import antiphon
 from antiphon.recipes import BUILT_IN
@@ -34,6 +36,18 @@ def _check(arguments: argparse.Namespace) -> None:
     print(json.dumps(antiphon.check(arguments.recipe, *arguments.overrides), indent=2))
 
 
+def _serve_up(arguments: argparse.Namespace) -> None:
+    print(json.dumps(antiphon.serve_up(arguments.recipe, *arguments.overrides), indent=2))
+
+
+def _serve_status(_: argparse.Namespace) -> None:
+    print(json.dumps(antiphon.serve_status(), indent=2))
+
+
+def _serve_down(arguments: argparse.Namespace) -> None:
+    print(f"removed {', '.join(antiphon.serve_down(arguments.name)) or 'nothing'}")
+
+
 def _score(arguments: argparse.Namespace) -> None:
     failures = 0
     for result in antiphon.score(arguments.recipe, arguments.file, *arguments.overrides):
@@ -48,18 +62,33 @@ def _parser() -> argparse.ArgumentParser:
         prog="antiphon", description="Reinforcement learning for speech and text models."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, command, summary in (
-        ("train", _train, "train; the same `output` resumes"),
-        ("check", _check, "validate settings, data and placement, loading no weights"),
-        ("score", _score, "run the recipe's rewards on ready-made rows"),
-        ("sft", _sft, "run only the supervised warm start"),
-    ):
-        sub = commands.add_parser(name, help=summary, description=summary)
-        sub.set_defaults(command=command)
-        sub.add_argument("recipe", help=f"a YAML file, or one of: {', '.join(BUILT_IN)}")
-        if command is _score:
-            sub.add_argument("file", help="JSONL rows of `prompt`, and `completion` or `audio`")
-        sub.add_argument(
-            "overrides", nargs="*", default=[], metavar="key=value", help="such as train.lr=1e-5"
-        )
+    _recipe(_command(commands, "train", _train, "train; the same `output` resumes"))
+    _recipe(_command(commands, "check", _check, "validate settings, data and placement"))
+    score = _command(commands, "score", _score, "run the recipe's rewards on ready-made rows")
+    _recipe(score, file="JSONL rows of `prompt`, and `completion` or `audio`")
+    _recipe(_command(commands, "sft", _sft, "run only the supervised warm start"))
+
+    serve = commands.add_parser("serve", help="manage serving apps that outlive a run")
+    actions = serve.add_subparsers(required=True, metavar="ACTION")
+    _recipe(_command(actions, "up", _serve_up, "start the recipe's engines and reward models"))
+    _command(actions, "status", _serve_status, "describe the apps, as JSON")
+    down = _command(actions, "down", _serve_down, "remove the apps")
+    down.add_argument("name", nargs="?", help="only those with this serve.name")
     return parser
+
+
+def _command(
+    commands: Any, name: str, run: Callable[[argparse.Namespace], None], summary: str
+) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = commands.add_parser(name, help=summary, description=summary)
+    parser.set_defaults(command=run)
+    return parser
+
+
+def _recipe(parser: argparse.ArgumentParser, **between: str) -> None:
+    parser.add_argument("recipe", help=f"a YAML file, or one of: {', '.join(BUILT_IN)}")
+    for name, meaning in between.items():
+        parser.add_argument(name, help=meaning)
+    parser.add_argument(
+        "overrides", nargs="*", default=[], metavar="key=value", help="such as train.lr=1e-5"
+    )

@@ -21,6 +21,10 @@ class Inputs:
     held_out: Dataset | None
     demonstrations: tuple[Dataset, list[Ids]] | None
 
+    @property
+    def longest_prompt(self) -> int:
+        return max(data.longest for data in (self.prompts, self.held_out) if data)
+
 
 def check_model(settings: Settings, *, download: bool) -> Family:
     """Reads no tensor, only their names and shapes. A hub model's need `download`."""
@@ -65,13 +69,17 @@ def check_inputs(settings: Settings) -> Inputs:
 
 
 def fingerprints(settings: Settings, family: Family) -> dict[str, str]:
-    patterns = [*DESCRIPTION_FILES, *([] if settings.model.random_weights else ["*.safetensors"])]
     files = {
         "data.train": settings.data.train,
         "data.eval": settings.data.eval,
         "sft.data": settings.sft and (settings.sft.data or settings.data.train),
     }
     return {
-        "model.path": fingerprint(*sorted(f for p in patterns for f in family.folder.glob(p))),
+        "model.path": fingerprint_model(family, weights=not settings.model.random_weights),
         **{key: fingerprint(file) for key, file in files.items() if file and file.is_file()},
     }
+
+
+def fingerprint_model(family: Family, *, weights: bool) -> str:
+    patterns = [*DESCRIPTION_FILES, *(["*.safetensors"] if weights else [])]
+    return fingerprint(*sorted(file for p in patterns for file in family.folder.glob(p)))

@@ -1,156 +1,156 @@
 """Wires a run: the cluster, the Serve apps, the actors and the Ray Train job."""
 
-import asyncio
-import dataclasses
-import math
 import uuid
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
-from placement.cluster import cluster, count_gpus  # isort: skip (configures Ray first)
+from placement.cluster import cluster, free_gpus, has_gpus  # isort: skip (configures Ray first)
 
 import ray
 
+from actors.janitor import Janitor
 from actors.rollouts import Rollouts
 from actors.trainer.job import Job, Reinforcement
 from actors.trainer.launch import launch
 from actors.weight_sync import WeightSync
-from antiphon import prepare
+from antiphon import prepare, serving
 from antiphon.progress import follow, say
 from deployments import apps
-from deployments.client import call
-from deployments.policy import Policy
-from deployments.reward import Scorer
 from placement.plan import Plan, Seat, make_plan
+from placement.sharing import prove_shared, refuse_disposable
 from runtime.config.run import Settings
-from runtime.engines.base import EngineSpec
-from runtime.errors import RewardError, SettingsError
+from runtime.errors import SettingsError
 from runtime.storage.run_folder import RunFolder
 from runtime.trajectory import Version
 
 
 def train(settings: Settings) -> None:
+    refuse_disposable(settings.output)
     inputs = prepare.check_inputs(settings)
-    plan = make_plan(settings, count_gpus())
-    family = prepare.check_model(settings, download=True)
     for reward in settings.rewards:
         reward.download()
-    folder = RunFolder(settings.output)
-    with folder.claim(settings, prepare.fingerprints(settings, family)), ExitStack() as stack:
-        restored = folder.last_checkpoint
-        evaluated = (folder.evaluations.last() or {}).get("step", -1) >= restored
-        if restored > settings.steps or (
-            restored == settings.steps and (evaluated or not inputs.held_out)
-        ):
-            say(f"{folder.path} already holds {restored} steps. Raise `steps` to go on.")
-            return
-        if restored:
-            say(f"resuming from step {restored}")
-        folder.rewind(restored)
-        start = Version(
-            folder.ledger.begin_incarnation(restored, inputs.prompts.__getitem__), restored
-        )
-        demonstrations = None if folder.warm_start.exists() else inputs.demonstrations
-        if demonstrations:
-            folder.sft.cut_from(0)
-
-        is_private = stack.enter_context(cluster())
-        name = _run_name(settings)
-        rollouts = _actor(
-            stack, Rollouts, f"{name}-rollouts", settings, inputs.prompts, inputs.held_out, restored
-        )
-        sync = _actor(stack, WeightSync, f"{name}-weight-sync", settings.refit, rollouts)
-        job = Job(settings, plan.device, demonstrations, Reinforcement(start, rollouts, sync))
-        ended = launch(job, name)
-        apps.start_serve()
-        seats = _unless(ended, sync.seats.remote().future(), settings, "Ray Train's workers")
-        policies, scorers = _apps(settings, inputs, plan, seats, name)
-        if not is_private:
-            stack.callback(apps.remove, [*policies, *scorers])
-        handles = apps.deploy(policies | scorers)
-        asyncio.run(_rewards_ready([handles[app] for app in scorers], settings))
-        replicas = {app: handles[app] for app in policies}
-        ray.get(rollouts.connect.remote(replicas, [handles[app] for app in scorers]))
-        ray.get(sync.connect.remote(replicas))
-        follow(ended, settings, warms_up=bool(demonstrations), trains=True)
+    with ExitStack() as stack:
+        folder = _claim(settings, stack)
+        if _is_finished(folder, settings):
+            say(f"{folder.path} holds {folder.last_checkpoint} steps. Raise `steps` to go on.")
+        else:
+            _train(settings, inputs, folder, stack)
 
 
 def sft(settings: Settings) -> None:
+    refuse_disposable(settings.output)
     family = prepare.check_model(settings, download=False)
     demonstrations = prepare.check_demonstrations(settings, family)
-    plan = make_plan(settings, count_gpus())
-    family = prepare.check_model(settings, download=True)
-    folder = RunFolder(settings.output)
-    with folder.claim(settings, prepare.fingerprints(settings, family)):
+    with ExitStack() as stack:
+        folder = _claim(settings, stack)
         if not folder.warm_start.exists():
             folder.sft.cut_from(0)
-            with cluster():
-                job = Job(settings, plan.device, demonstrations, None)
-                follow(launch(job, _run_name(settings)), settings, warms_up=True, trains=False)
+            _join_cluster(settings, stack)
+            plan = make_plan(settings, has_gpus=has_gpus())
+            plan.without(plan.spots).check_fit(free_gpus())
+            job = Job(settings, plan.device, demonstrations, None)
+            follow(launch(job, _run_name(settings)), settings, warms_up=True)
+
+
+def _train(settings: Settings, inputs: prepare.Inputs, folder: RunFolder, stack: ExitStack) -> None:
+    is_private = _join_cluster(settings, stack)
+    plan = make_plan(settings, has_gpus=has_gpus())
+    wanted = serving.apps_for(settings, inputs, plan.device)
+    borrowed, remark = serving.borrow(settings, wanted, stack)
+    if borrowed or remark:
+        say(remark or f"using {', '.join(borrowed.values())}")
+    plan, run = plan.without(borrowed), _run_name(settings)
+    private = {role: f"antiphon-{run}-{role}" for role in plan.spots}
+
+    with serving.admission(plan, settings):
+        plan.check_fit(free_gpus())
+        start = _rewind(folder, inputs)
+        data = inputs.prompts, inputs.held_out
+        rollouts = _actor(stack, Rollouts, run, settings, *data, start.step, run)
+        sync = _actor(stack, WeightSync, run, settings.refit, rollouts)
+        if not is_private:
+            ray.remote(Janitor).options(
+                name=f"{run}-Janitor", lifetime="detached", num_cpus=0
+            ).remote(rollouts, list(private.values()))
+        demonstrations = None if folder.warm_start.exists() else inputs.demonstrations
+        job = Job(settings, plan.device, demonstrations, Reinforcement(start, rollouts, sync))
+        ended = launch(job, run)
+        apps.start_serve()
+        seats = _seats(ended, sync, settings)
+        _place(plan, seats, wanted, private, settings)
+
+    names = {role: (borrowed | private)[role] for role in wanted}
+    rewards = {role: name for role, name in names.items() if role.startswith("reward")}
+    serving.wait_until_loaded(rewards, settings)
+    replicas = {name: apps.handle_of(name) for role, name in names.items() if role not in rewards}
+    ray.get(rollouts.connect.remote(replicas, list(map(apps.handle_of, rewards.values()))))
+    ray.get(sync.connect.remote(replicas))
+    follow(ended, settings, bool(demonstrations), lambda: ray.get(sync.notices.remote()))
+
+
+def _claim(settings: Settings, stack: ExitStack) -> RunFolder:
+    family, folder = prepare.check_model(settings, download=True), RunFolder(settings.output)
+    stack.enter_context(folder.claim(settings, prepare.fingerprints(settings, family)))
+    return folder
+
+
+def _is_finished(folder: RunFolder, settings: Settings) -> bool:
+    if folder.last_checkpoint != settings.steps or not settings.data.eval:
+        return folder.last_checkpoint >= settings.steps
+    return (folder.evaluations.last() or {}).get("step") == settings.steps
+
+
+def _rewind(folder: RunFolder, inputs: prepare.Inputs) -> Version:
+    if restored := folder.last_checkpoint:
+        say(f"resuming from step {restored}")
+    folder.rewind(restored)
+    if not folder.warm_start.exists():
+        folder.sft.cut_from(0)
+    return Version(folder.ledger.begin_incarnation(restored, inputs.prompts.__getitem__), restored)
+
+
+def _join_cluster(settings: Settings, stack: ExitStack) -> bool:
+    is_private = stack.enter_context(cluster())
+    model = Path(settings.model.path)
+    prove_shared(settings.output, [model] if model.is_dir() else [])
+    return is_private
 
 
 def _run_name(settings: Settings) -> str:
     readable = "".join(c if c.isascii() and c.isalnum() else "-" for c in settings.output.name)
-    return f"{readable[:32]}-{uuid.uuid4().hex[:6]}"
+    return f"run-{readable[:32]}-{uuid.uuid4().hex[:6]}"
 
 
-def _actor(stack: ExitStack, kind: type, name: str, *arguments: Any) -> Any:
+def _actor(stack: ExitStack, kind: type, run: str, *arguments: Any) -> Any:
+    name = f"{run}-{kind.__name__}"
     actor: Any = ray.remote(kind).options(name=name, num_cpus=0).remote(*arguments)
     stack.callback(ray.kill, actor)
     return actor
 
 
-def _unless[T](ended: Future[None], awaited: Future[T], settings: Settings, what: str) -> T:
-    """Waits for `awaited`, unless the job fails first."""
-    futures: list[Future[Any]] = [ended, awaited]
-    if not wait(futures, settings.refit.start_timeout, FIRST_COMPLETED).done:
-        raise SettingsError(f"{what} did not start in refit.start_timeout seconds")
+def _seats(ended: Future[None], sync: Any, settings: Settings) -> Sequence[Seat]:
+    seats: Future[Any] = sync.seats.remote().future()
+    if not wait([ended, seats], settings.refit.start_timeout, FIRST_COMPLETED).done:
+        raise SettingsError("Ray Train's workers did not start in refit.start_timeout seconds")
     if ended.done():
         ended.result()
-    return awaited.result()
+    found: Sequence[Seat] = seats.result()
+    return found
 
 
-def _apps(
-    settings: Settings, inputs: prepare.Inputs, plan: Plan, seats: Sequence[Seat], name: str
-) -> tuple[dict[str, apps.App], dict[str, apps.App]]:
-    rollout, engine = settings.rollout, settings.engine
-    groups = math.ceil(rollout.prompts * (rollout.max_staleness + 1) / engine.replicas)
-    group = max(rollout.group, settings.eval.samples if inputs.held_out else 0)
-    groups = min(groups, engine.max_batch // group)
-    longest = max(data.longest for data in (inputs.prompts, inputs.held_out) if data)
-    spec = EngineSpec(
-        settings.model,
-        engine,
-        plan.device,
-        settings.deterministic,
-        samples=groups * group,
-        tokens=groups * (longest + group * rollout.max_length),
-        refit=settings.refit,
+def _place(
+    plan: Plan,
+    seats: Sequence[Seat],
+    wanted: dict[str, apps.App],
+    names: dict[str, str],
+    settings: Settings,
+) -> None:
+    # Where the trainer landed decides what is left for the others.
+    plan.check_fit(free_gpus(), seats)
+    apps.deploy(
+        {names[r]: (wanted[r], spot.actor_options(seats)) for r, spot in plan.spots.items()}
     )
-    policies = {
-        f"{name}-policy-{index}": apps.App(
-            Policy, (dataclasses.replace(spec, replica=index),), seats[rank]
-        )
-        for index, rank in enumerate(plan.engine_ranks)
-    }
-    scorers = {
-        f"{name}-reward-{index}": apps.App(
-            Scorer,
-            (reward, "cpu" if rank is None else plan.device, settings.deterministic),
-            None if rank is None else seats[rank],
-        )
-        for index, (reward, rank) in enumerate(
-            zip(settings.rewards, plan.reward_ranks, strict=True)
-        )
-    }
-    return policies, scorers
-
-
-async def _rewards_ready(scorers: Sequence[apps.Handle], settings: Settings) -> None:
-    try:
-        async with asyncio.timeout(settings.refit.start_timeout):
-            await asyncio.gather(*(call(scorer, "ready") for scorer in scorers))
-    except TimeoutError:
-        raise RewardError("a reward did not load in refit.start_timeout seconds") from None
+    apps.wait_until_placed(list(names.values()), settings.refit.start_timeout)

@@ -29,6 +29,7 @@ if not _JOINS and not _RAY_CAME_FIRST:
     os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
 
 import ray  # noqa: E402
+from ray.exceptions import AuthenticationError  # noqa: E402
 
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 # Train's workers reserve a CPU each. They share the real cores, so this only has to be enough.
@@ -42,7 +43,11 @@ def cluster() -> Iterator[bool]:
     if ray.is_initialized():
         yield False
     elif _JOINS:
-        ray.init(**_QUIET)
+        try:
+            ray.init(**_QUIET)
+        except (ConnectionError, AuthenticationError) as error:
+            reason = str(error).strip().partition("\n")[0]
+            raise SettingsError(f"cannot join the cluster at RAY_ADDRESS: {reason}") from None
         try:
             yield False
         finally:
@@ -52,13 +57,41 @@ def cluster() -> Iterator[bool]:
             yield True
 
 
-def count_gpus() -> int:
-    if _JOINS or ray.is_initialized():
-        with cluster():
-            return int(ray.cluster_resources().get("GPU", 0))
-    import torch
+@contextmanager
+def joined_cluster() -> Iterator[None]:
+    """For what would be pointless on a cluster that ends with the command."""
+    if not is_joining():
+        raise SettingsError(
+            "serving apps need a cluster that outlives this command. Set RAY_ADDRESS, or submit "
+            "the command with `ray job submit`."
+        )
+    with cluster():
+        yield
 
-    return torch.cuda.device_count()
+
+def is_joining() -> bool:
+    return _JOINS or ray.is_initialized()
+
+
+def has_gpus() -> bool:
+    return bool(ray.cluster_resources().get("GPU"))
+
+
+def free_gpus() -> dict[str, float]:
+    """Returns each live node's, by its id."""
+    available = ray._private.state.available_resources_per_node()
+    nodes = (node["NodeID"] for node in ray.nodes() if node["Alive"])
+    return {node: available.get(node, {}).get("GPU", 0) for node in nodes}
+
+
+def all_gpus() -> dict[str, float]:
+    """Returns each node's, taken or not, without starting a cluster."""
+    if not is_joining():
+        import torch
+
+        return {"this machine": torch.cuda.device_count()}
+    with cluster():
+        return {n["NodeID"]: n["Resources"].get("GPU", 0) for n in ray.nodes() if n["Alive"]}
 
 
 @contextmanager

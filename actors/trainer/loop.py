@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import ray.train
 
@@ -34,6 +34,10 @@ class Loop:
         self._unreported = 0.0
 
     def run(self) -> None:
+        with closing(self._refit):
+            self._run()
+
+    def _run(self) -> None:
         settings, clock = self._settings, self._clock
         self._publish(self._start.step)
         clock.lap()

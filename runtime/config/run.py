@@ -82,6 +82,18 @@ class EvalSettings(Section):
     """0 is greedy. By default `rollout.temperature`."""
 
 
+class PlacementSettings(Section):
+    reward_gpus: Annotated[float, Field(ge=0, le=1)] = 0
+    """The share of a GPU that each reward model reserves. With 0 it shares a trainer rank's."""
+    separate_nodes: bool = False
+    """Keeps the engines off the trainer's nodes."""
+
+
+class ServeSettings(Section):
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")] = "default"
+    """Under which `antiphon serve up` starts the apps, and a run looks for its engines."""
+
+
 class Settings(Section):
     format: Literal[1] = 1
     """The version of the run folder's format."""
@@ -110,6 +122,8 @@ class Settings(Section):
     refit: RefitSettings = RefitSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     eval: EvalSettings = EvalSettings()
+    placement: PlacementSettings = PlacementSettings()
+    serve: ServeSettings = ServeSettings()
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:

@@ -22,6 +22,7 @@ _FORMAT = 1
 # by content.
 _FREE_TO_CHANGE = (
     *("about", "output", "steps", "device", "engine", "refit", "checkpoint", "eval.every"),
+    *("placement", "serve", "train.recompute"),
     *("rollout.timeout", "train.timeout", "train.parallel", "train.tokens_per_microbatch"),
     *("objective.max_gap", "objective.max_gap_p99", "objective.max_stale_gap"),
     *("model.path", "data", "sft.data"),

@@ -1,0 +1,43 @@
+"""The apps that a recipe needs, by role."""
+
+import hashlib
+import math
+from typing import Any
+
+from deployments.apps import App
+from deployments.policy import Policy
+from deployments.reward import Scorer
+from runtime.config.run import Settings
+from runtime.engines.base import EngineSpec
+
+
+def apps_of(settings: Settings, device: str, longest_prompt: int, model: str) -> dict[str, App]:
+    """`model` is a fingerprint of the model's config and tokenizer. Weights come by refit."""
+    rollout, engine = settings.rollout, settings.engine
+    group = max(rollout.group, settings.eval.samples if settings.data.eval else 0)
+    in_flight = math.ceil(rollout.prompts * (rollout.max_staleness + 1) / engine.replicas)
+    groups = min(in_flight, engine.max_batch // group)
+    shared = device, settings.deterministic
+    apps = {}
+    for replica in range(engine.replicas):
+        spec = EngineSpec(
+            settings.model,
+            engine,
+            *shared,
+            samples=groups * group,
+            tokens=groups * (longest_prompt + group * rollout.max_length),
+            replica=replica,
+            refit=settings.refit,
+        )
+        identity = model, settings.model.dtype, engine.model_dump_json(), settings.refit.cumem
+        apps[f"policy-{replica}"] = _app(Policy, (spec,), *identity, *shared)
+    for index, reward in enumerate(settings.rewards):
+        arguments = reward, device if reward.uses_model else "cpu", settings.deterministic
+        identity_json = reward.model_dump_json(exclude={"name", "weight"})
+        apps[f"reward-{index}"] = _app(Scorer, arguments, identity_json, *shared)
+    return apps
+
+
+def _app(kind: type, arguments: tuple[Any, ...], *identity: object) -> App:
+    digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
+    return App(kind, arguments, f"{kind.__name__}-{digest}")
