@@ -3,6 +3,7 @@
 import ipaddress
 import json
 import os
+import re
 import signal
 from collections import Counter
 from statistics import fmean
@@ -118,8 +119,9 @@ def test_after_a_kill_each_prompt_is_trained_exactly_once(tmp_path, models):
         slow.unlink()
         wait_until(lambda: (run / "checkpoints/step-000002").exists() and len(sealed(run, 3)) == 2)
         processes = driver.children(recursive=True)
+        workers = [process for process in processes if re.match("ray::(Rollouts|RayTrain|Serve)", process.name())]
         driver.kill()
-        wait_until(lambda: not alive(processes), 60)
+        assert wait_until(lambda: workers and not alive(workers), 60)
     last.unlink()
     samples = lines(antiphon.train(recipe), "samples")
     drawn = [(position // 2, order.draw(0, 8, position)[1]) for position in range(8)]
@@ -129,6 +131,7 @@ def test_after_a_kill_each_prompt_is_trained_exactly_once(tmp_path, models):
 
     before = (run / "metrics.jsonl").read_bytes()
     assert (antiphon.train(recipe) / "metrics.jsonl").read_bytes() == before
+    wait_until(lambda: not alive(processes))  # Ray's agents allow their node a minute of grace.
 
 
 def test_sft_writes_a_model_that_transformers_loads(tmp_path, models):

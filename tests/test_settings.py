@@ -63,7 +63,7 @@ def test_inputs_are_relative_to_the_recipe_and_overrides_to_the_current_folder(t
     assert settings.output == Path.cwd() / "runs/mine"
 
 
-@pytest.mark.parametrize(("recipe", "prompts"), [("speech", 40), ("text", 160)])
+@pytest.mark.parametrize(("recipe", "prompts"), [("speech", 48), ("text", 160)])
 def test_the_laptop_recipes_check_and_hold_their_evaluation_out(recipe, prompts):
     report = antiphon.check(recipe, "device=cpu")
     assert report["prompts"] == prompts and report["placement"]["gpus"] == 0

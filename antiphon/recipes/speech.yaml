@@ -1,9 +1,9 @@
 about: >
   A tiny Higgs-architecture model learns to say two-word prompts, judged by Whisper. Its base is
-  weakened on purpose: most of the warm start's recordings say the wrong word. Listen to it before
-  and after, in the first and the last folder of eval/ in the run folder.
+  weakened on purpose: half the words in the warm start's recordings are drawn at random. Listen to
+  it before and after, in the first and the last folder of eval/ in the run folder.
 
-steps: 50
+steps: 64
 model:
   path: speech/model
   random_weights: true
@@ -12,7 +12,7 @@ data:
   eval: speech/eval.jsonl
 sft:
   data: speech/codes.jsonl
-  steps: 400
+  steps: 600
   batch: 12
   lr: 3.0e-3
   schedule: cosine
@@ -30,5 +30,5 @@ train:
   schedule: linear
   warmup_steps: 5
 eval:
-  every: 50
+  every: 64
   samples: 4

@@ -35,7 +35,7 @@ CODEC = "kyutai/mimi"
 CODEBOOKS = 8
 WIDTH = 96
 HELD_OUT_DISTANCES = (3, 6)
-FAITHFUL_ROWS = 5
+FAITHFUL_ROWS = 7
 
 
 def speak_words() -> dict[str, Frames]:
@@ -64,7 +64,7 @@ def pairs(distances: Iterable[int]) -> list[Pair]:
 
 
 def warm_start_rows(prompts: list[Pair], spoken: dict[str, Frames]) -> Iterator[dict[str, Any]]:
-    """In each position, 5 rows say the prompt's word and 8 say each word once: 62% are noise.
+    """In each position, 7 rows say the prompt's word and 8 say each word once: 53% are noise.
 
     Every prompt gets the same counts, so none has a favourite mistake for a model to memorise.
     """
@@ -125,7 +125,7 @@ def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:
 
 def main() -> None:
     folder = Path(__file__).parent
-    train = pairs(d for d in range(1, len(WORDS)) if d not in HELD_OUT_DISTANCES)
+    train = pairs(d for d in range(len(WORDS)) if d not in HELD_OUT_DISTANCES)
     for name, prompts in (("train.jsonl", train), ("eval.jsonl", pairs(HELD_OUT_DISTANCES))):
         write_rows(folder / name, ({"prompt": " ".join(p), "language": "en"} for p in prompts))
     write_rows(folder / "codes.jsonl", warm_start_rows(train, speak_words()))
