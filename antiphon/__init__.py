@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from antiphon.api import check, score, serve_down, serve_status, serve_up, sft, train
+    from antiphon.api import check, export, score, serve_down, serve_status, serve_up, sft, train
     from runtime.audio import Audio
     from runtime.errors import AntiphonError
     from runtime.rewards.base import Sample
@@ -14,6 +14,7 @@ __all__ = [
     "Audio",
     "Sample",
     "check",
+    "export",
     "score",
     "serve_down",
     "serve_status",

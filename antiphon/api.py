@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from antiphon.recipes import find_recipe
 from runtime.config.run import Settings
@@ -42,11 +42,11 @@ def check(recipe: str | Path, *overrides: str) -> dict[str, Any]:
     from placement.cluster import all_gpus
     from placement.plan import make_plan
     from runtime.families.checkpoint import parameter_count
+    from runtime.memory import estimate_memory
 
     inputs, gpus = check_inputs(settings), all_gpus()
     plan = make_plan(settings, has_gpus=any(gpus.values()))
-    plan.check_fit(gpus)
-    return {
+    report: dict[str, Any] = {
         "prompts": len(inputs.prompts),
         "first_prompt": inputs.prompts.rows[0]["prompt"],
         "longest_prompt_tokens": inputs.prompts.longest,
@@ -54,6 +54,28 @@ def check(recipe: str | Path, *overrides: str) -> dict[str, Any]:
         "parameters": parameter_count(inputs.family),
         "placement": plan.describe(),
     }
+    if plan.device == "cuda":
+        gib = settings.placement.gpu_gib
+        memory = estimate_memory(settings, inputs.family, inputs.longest_prompt, gib)
+        report["memory"] = {"gpu_gib": gib, **memory.describe()}
+    # With no GPU in sight, a GPU recipe is being checked for a cluster elsewhere.
+    if plan.device == "cpu" or any(gpus.values()):
+        plan.check_fit(gpus)
+    return report
+
+
+def export(
+    run: str | Path,
+    destination: str | Path,
+    checkpoint: Literal["best", "last"] | int = "best",
+    *,
+    adapter: bool = False,
+    standalone: bool = False,
+) -> int:
+    """Writes a checkpoint in the format that the model came in, and returns its step."""
+    from runtime import export
+
+    return export.export(Path(run), Path(destination), checkpoint, adapter, standalone)
 
 
 def serve_up(recipe: str | Path, *overrides: str) -> dict[str, Any]:

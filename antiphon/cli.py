@@ -36,6 +36,21 @@ def _check(arguments: argparse.Namespace) -> None:
     print(json.dumps(antiphon.check(arguments.recipe, *arguments.overrides), indent=2))
 
 
+def _export(arguments: argparse.Namespace) -> None:
+    step = antiphon.export(
+        arguments.run,
+        arguments.destination,
+        arguments.checkpoint,
+        adapter=arguments.adapter,
+        standalone=arguments.standalone,
+    )
+    print(f"the model after {step} steps is in {arguments.destination}")
+
+
+def _checkpoint(name: str) -> str | int:
+    return name if name in ("best", "last") else int(name.removeprefix("step-"))
+
+
 def _serve_up(arguments: argparse.Namespace) -> None:
     print(json.dumps(antiphon.serve_up(arguments.recipe, *arguments.overrides), indent=2))
 
@@ -67,6 +82,15 @@ def _parser() -> argparse.ArgumentParser:
     score = _command(commands, "score", _score, "run the recipe's rewards on ready-made rows")
     _recipe(score, file="JSONL rows of `prompt`, and `completion` or `audio`")
     _recipe(_command(commands, "sft", _sft, "run only the supervised warm start"))
+
+    export = _command(commands, "export", _export, "write the model in the format it came in")
+    export.add_argument("run", help="a run folder")
+    export.add_argument("destination", help="a folder that does not exist yet")
+    export.add_argument(
+        "--checkpoint", type=_checkpoint, default="best", help="best, last or a step"
+    )
+    export.add_argument("--adapter", action="store_true", help="LoRA as a peft adapter, not merged")
+    export.add_argument("--standalone", action="store_true", help="a composite's text model alone")
 
     serve = commands.add_parser("serve", help="manage serving apps that outlive a run")
     actions = serve.add_subparsers(required=True, metavar="ACTION")

@@ -11,6 +11,7 @@ from runtime.families.base import Family
 from runtime.families.checkpoint import stored_weights
 from runtime.models import DESCRIPTION_FILES
 from runtime.storage.run_folder import fingerprint
+from runtime.training.layout import check_layout
 from runtime.trajectory import Ids
 
 
@@ -30,6 +31,7 @@ def check_model(settings: Settings, *, download: bool) -> Family:
     """Reads no tensor, only their names and shapes. A hub model's need `download`."""
     model = settings.model
     family = load_family(model.path, weights=download and not model.random_weights)
+    check_layout(family.backbone, settings.train.parallel)
     if not model.random_weights and (download or Path(model.path).is_dir()):
         stored_weights(family, family.folder)
     return family

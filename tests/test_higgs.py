@@ -18,7 +18,7 @@ from runtime.families.checkpoint import parameter_count, save_model, stored_weig
 from runtime.families.delay import delay, undelay
 from runtime.training.packing import Branch, Tree
 from runtime.trajectory import Stop
-from tests.support.models import AUDIO_TABLE, write_higgs
+from tests.support.models import write_higgs
 from tests.support.parts import assert_same_tensors, new_trainer, tensors_of
 
 BEGIN, END = 1024, 1025
@@ -101,7 +101,7 @@ def test_the_decision_to_stop_gets_a_gradient(higgs):
     trainer = new_trainer(higgs.folder)
     packs = trainer.pack([Tree(np.array([4, 5], np.int32), [Branch(rows, mask)])])
     trainer.accumulate(packs, 1.0, lambda _, logprobs: logprobs[10])
-    pull = dict(trainer.weights(gradient=True))[AUDIO_TABLE].norm(dim=1)
+    pull = trainer.model.embedding.word_embeddings.weight.main_grad.norm(dim=1)
     # The end code is no input of that row, so this comes through the head, as the chosen code's.
     assert pull[END] > 100 * pull[:1026].median()
 

@@ -119,7 +119,11 @@ def test_after_a_kill_each_prompt_is_trained_exactly_once(tmp_path, models):
         slow.unlink()
         wait_until(lambda: (run / "checkpoints/step-000002").exists() and len(sealed(run, 3)) == 2)
         processes = driver.children(recursive=True)
-        workers = [process for process in processes if re.match("ray::(Rollouts|RayTrain|Serve)", process.name())]
+        workers = [
+            process
+            for process in processes
+            if re.match("ray::(Rollouts|RayTrain|Serve)", process.name())
+        ]
         driver.kill()
         assert wait_until(lambda: workers and not alive(workers), 60)
     last.unlink()

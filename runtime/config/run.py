@@ -87,6 +87,8 @@ class PlacementSettings(Section):
     """The share of a GPU that each reward model reserves. With 0 it shares a trainer rank's."""
     separate_nodes: bool = False
     """Keeps the engines off the trainer's nodes."""
+    gpu_gib: PositiveFloat = 79
+    """The size of GPU that `antiphon check` compares its memory estimate with."""
 
 
 class ServeSettings(Section):
