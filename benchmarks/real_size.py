@@ -2,7 +2,8 @@
 
 python benchmarks/real_size.py
 
-It needs an H200 and 60 GB of disk. `--backbone '{"num_hidden_layers": 18}'` makes it smaller.
+It needs an H200, 60 GB of disk and over five minutes.
+`--backbone '{"num_hidden_layers": 18}'` makes it smaller.
 """
 
 import argparse

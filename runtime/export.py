@@ -67,10 +67,8 @@ class Trained:
         self._is_random = settings.model.random_weights
         self.family = load_family(settings.model.path, weights=not self._is_random)
         files = model_files(self.family, weights=not self._is_random)
-        if (
-            fingerprint(*files)
-            != read_json(run_folder / "inputs.json")["fingerprints"]["model.path"]
-        ):
+        recorded = read_json(run_folder / "inputs.json").get("fingerprints", {})
+        if fingerprint(*files) != recorded.get("model.path"):
             raise ModelError(
                 f"{settings.model.path} has changed since the run. Point model.path in "
                 f"{run_folder / 'config.yaml'} at the model that it started from."

@@ -99,7 +99,12 @@ def test_the_thinker_uses_the_processors_template_and_refuses_media(omni):
 
 @pytest.mark.parametrize(
     "change",
-    [{"mlp_only_layers": [0]}, {"decoder_sparse_step": 2}, {"shared_expert_intermediate_size": 8}],
+    [
+        {"mlp_only_layers": [0]},
+        {"decoder_sparse_step": 2},
+        {"shared_expert_intermediate_size": 8},
+        {"moe_intermediate_size": 6},
+    ],
 )
 def test_other_mixtures_are_refused(change, tmp_path):
     file = describe_real_thinker(tmp_path) / "config.json"

@@ -30,10 +30,11 @@ def estimate(recipe, model, gpu, *overrides):
     return estimate_memory(settings, family, 512, gpu)
 
 
-def test_the_text_benchmark_is_estimated_near_its_measured_peak(tmp_path):
-    (tmp_path / "recipe.yaml").write_text(json.dumps(workloads.text(tmp_path, {}, 1)))
-    total = estimate(tmp_path / "recipe.yaml", tmp_path / "model", H100).total
-    assert total == pytest.approx(64.6, rel=0.05)
+@pytest.mark.parametrize(("name", "prompt", "peak"), [("text", 512, 64.6), ("speech", 35, 127.4)])
+def test_the_benchmarks_are_estimated_near_their_measured_peaks(name, prompt, peak, tmp_path):
+    (tmp_path / "recipe.yaml").write_text(json.dumps(workloads.WORKLOADS[name](tmp_path, {}, 1)))
+    settings, family = load_recipe(tmp_path / "recipe.yaml"), load_family(str(tmp_path / "model"))
+    assert estimate_memory(settings, family, prompt, H200).total == pytest.approx(peak, rel=0.05)
 
 
 @pytest.mark.parametrize("lora", [None, 4])

@@ -39,6 +39,8 @@ CASES = {
     "tensor2-context2": "higgs+recompute moe",
     "pipeline2-data2": "higgs",
     "expert2-data2": "moe",
+    "pipeline2-expert2": "moe",
+    "context2-expert2": "moe",
     "context4": "tied",
     "pipeline4": "untied",
 }

@@ -65,7 +65,12 @@ class ParallelSettings(Section):
 
     @property
     def ranks(self) -> int:
-        return self.tensor * self.pipeline * self.context * self.expert * self.data
+        return self.tensor * self.pipeline * self.context * self.shares
+
+    @property
+    def shares(self) -> int:
+        """How many ways the batch is split."""
+        return self.expert * self.data
 
 
 class LoraSettings(Section):

@@ -84,6 +84,11 @@ class Backbone:
                 raise ModelError(f"config.json has {key}={value!r}, which is not supported")
         head_dim = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
         is_sparse = kind == "qwen3_moe"
+        if is_sparse and (config.hidden_size % 8 or config.moe_intermediate_size % 8):
+            raise ModelError(
+                f"grouped GEMMs need multiples of 8, and config.json has hidden_size="
+                f"{config.hidden_size} and moe_intermediate_size={config.moe_intermediate_size}"
+            )
         if rope["rope_type"] == "default":
             exponents = torch.arange(0, head_dim, 2) / head_dim
             frequencies, scale = 1 / rope["rope_theta"] ** exponents, 1.0
