@@ -5,6 +5,7 @@ from pathlib import Path
 
 from runtime.config.run import Settings
 from runtime.data.dataset import Dataset, load_demonstrations, load_prompts
+from runtime.data.voices import ClonesVoices
 from runtime.errors import SettingsError
 from runtime.families import load_family
 from runtime.families.base import Family
@@ -67,16 +68,32 @@ def check_inputs(settings: Settings) -> Inputs:
 
     prompts = load(settings.data.train)
     held_out = load(settings.data.eval) if settings.data.eval else None
+    if settings.engine.kind != "embedded" and any(d.voices for d in (prompts, held_out) if d):
+        raise SettingsError(
+            f"the data has `reference_audio`, and {settings.engine.kind}'s /generate has no field "
+            "for it. Use engine.kind=embedded to clone voices."
+        )
     return Inputs(family, prompts, held_out, check_demonstrations(settings, family))
 
 
-def fingerprints(settings: Settings, family: Family) -> dict[str, str]:
+def encode_voices(settings: Settings, family: Family, *datasets: Dataset | None) -> None:
+    if (voiced := [data for data in datasets if data and data.voices]) and isinstance(
+        family, ClonesVoices
+    ):
+        encode = family.voice_encoder(random_weights=settings.model.random_weights)
+        for data in voiced:
+            data.encode_voices(encode)
+
+
+def fingerprints(settings: Settings, family: Family, *datasets: Dataset | None) -> dict[str, str]:
     files = {
         "data.train": settings.data.train,
         "data.eval": settings.data.eval,
         "sft.data": settings.sft and (settings.sft.data or settings.data.train),
     }
+    voices = dict.fromkeys(file for data in datasets if data for file in data.voices.values())
     return {
+        **({"reference_audio": fingerprint(*voices)} if voices else {}),
         "model.path": fingerprint_model(family, weights=not settings.model.random_weights),
         **{key: fingerprint(file) for key, file in files.items() if file and file.is_file()},
     }

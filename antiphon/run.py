@@ -22,6 +22,7 @@ from deployments import apps
 from placement.plan import Plan, Seat, make_plan
 from placement.sharing import prove_shared, refuse_disposable
 from runtime.config.run import Settings
+from runtime.data.dataset import Dataset
 from runtime.errors import SettingsError
 from runtime.storage.run_folder import RunFolder
 from runtime.trajectory import Version
@@ -33,7 +34,8 @@ def train(settings: Settings) -> None:
     for reward in settings.rewards:
         reward.download()
     with ExitStack() as stack:
-        folder = _claim(settings, stack)
+        supervised = inputs.demonstrations[0] if inputs.demonstrations else None
+        folder = _claim(settings, stack, inputs.prompts, inputs.held_out, supervised)
         if _is_finished(folder, settings):
             say(f"{folder.path} holds {folder.last_checkpoint} steps. Raise `steps` to go on.")
         else:
@@ -45,7 +47,7 @@ def sft(settings: Settings) -> None:
     family = prepare.check_model(settings, download=False)
     demonstrations = prepare.check_demonstrations(settings, family)
     with ExitStack() as stack:
-        folder = _claim(settings, stack)
+        folder = _claim(settings, stack, demonstrations[0] if demonstrations else None)
         if not folder.warm_start.exists():
             folder.sft.cut_from(0)
             _join_cluster(settings, stack)
@@ -91,9 +93,10 @@ def _train(settings: Settings, inputs: prepare.Inputs, folder: RunFolder, stack:
     follow(ended, settings, bool(demonstrations), lambda: ray.get(sync.notices.remote()))
 
 
-def _claim(settings: Settings, stack: ExitStack) -> RunFolder:
+def _claim(settings: Settings, stack: ExitStack, *datasets: Dataset | None) -> RunFolder:
     family, folder = prepare.check_model(settings, download=True), RunFolder(settings.output)
-    stack.enter_context(folder.claim(settings, prepare.fingerprints(settings, family)))
+    stack.enter_context(folder.claim(settings, prepare.fingerprints(settings, family, *datasets)))
+    prepare.encode_voices(settings, family, *datasets)
     return folder
 
 

@@ -16,6 +16,8 @@ Ids = NDArray[np.int32]
 Mask = NDArray[np.bool_]
 Floats = NDArray[np.float32]
 
+PLACEHOLDER = -100
+
 
 class Version(NamedTuple):
     """Weights after `step` training steps, published by the run's `incarnation`-th start."""
@@ -36,6 +38,8 @@ class Prompt:
     row: Row
     tokens: Ids
     """Tokenised once, so the engine and the trainer condition on the same ids."""
+    codes: Ids | None = None
+    """[R, Q]. Rows that stand, in order, where `tokens` has a `PLACEHOLDER`: a voice to clone."""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import torch
 from transformers import HiggsAudioV2TokenizerModel, MimiModel
 
 from runtime.errors import ModelError
-from runtime.families.codec import _higgs_config, load_higgs, load_mimi
+from runtime.families.codec import higgs_config, load_higgs, load_mimi
 
 
 def random_clips(*lengths):
@@ -30,7 +30,7 @@ def assert_each_matches_the_stock_model_alone(codec, stock):
 @pytest.fixture(scope="module")
 def stock_higgs():
     torch.manual_seed(0)
-    config = _higgs_config()
+    config = higgs_config()
     config.semantic_model_config.num_hidden_layers = 0
     model = HiggsAudioV2TokenizerModel(config).eval()
     for quantizer in model.quantizer.quantizers:

@@ -170,7 +170,7 @@ def test_a_model_comes_back_from_megatron_bit_for_bit_with_its_codec(tmp_path):
 
 
 def test_the_codec_comes_from_the_checkpoint_and_must_fit_it(tmp_path, higgs):
-    with pytest.raises(ModelError, match=r"lacks .* audio decoder"):
+    with pytest.raises(ModelError, match=r"lacks .* audio codec"):
         higgs.renderer(torch.device("cpu"), random_weights=False)
     mimi = load_family(str(write_higgs(tmp_path, choices=1026, codec="kyutai/mimi")))
     with pytest.raises(ModelError, match=r"2048 codes .* implies 1024"):

@@ -26,9 +26,8 @@ def warm_start(
 
     def example(position: int) -> Tree[Branch]:
         _, row = order.draw(seed, len(prompts), position)
-        return Tree(
-            prompts[row].tokens, [Branch(actions[row], sampled_cells(family, actions[row]))]
-        )
+        branch = Branch(actions[row], sampled_cells(family, actions[row]))
+        return Tree(prompts[row].tokens, [branch], prompts[row].codes)
 
     for step in range(settings.steps):
         batch = range(step * settings.batch, (step + 1) * settings.batch)

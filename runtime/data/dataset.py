@@ -1,7 +1,7 @@
 """A data file, checked and tokenised once, before any model loads."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import batched
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from runtime.audio import Audio, InvalidAudioError
 from runtime.data.rows import at_line, read_rows
+from runtime.data.voices import VoiceEncoder, add_voice
 from runtime.errors import DataError
 from runtime.rewards.settings import RewardSettings
-from runtime.trajectory import Ids, Prompt, Row
+from runtime.trajectory import PLACEHOLDER, Ids, Prompt, Row
 
 if TYPE_CHECKING:
     from runtime.families.base import Family
@@ -26,13 +28,29 @@ class Dataset:
     rows: Sequence[Row]
     tokens: Ids
     offsets: NDArray[np.int64]
+    voices: Mapping[int, Path]
+    """The reference audio of the rows that have one."""
+    codes: dict[Path, Ids] = field(default_factory=dict)
+    """Filled by `encode_voices`."""
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, index: int) -> Prompt:
         start, end = self.offsets[index : index + 2]
-        return Prompt(index, self.rows[index], self.tokens[start:end])
+        codes = self.codes[self.voices[index]] if index in self.voices else None
+        return Prompt(index, self.rows[index], self.tokens[start:end], codes)
+
+    def encode_voices(self, encode: VoiceEncoder) -> None:
+        """Encodes each distinct file once, so that engine and trainer get the same codes."""
+        for file in dict.fromkeys(self.voices.values()):
+            try:
+                self.codes[file] = encode(*Audio(file.read_bytes()).waveform())
+            except InvalidAudioError as error:
+                raise DataError(f"{file}: {error}") from None
+        for index, file in self.voices.items():
+            if (self[index].tokens == PLACEHOLDER).sum() != len(self.codes[file]):
+                raise DataError(f"{file} is not as long as its header says; save it again")
 
     @property
     def longest(self) -> int:
@@ -64,7 +82,8 @@ def _tokenize(
     file: Path, rows: dict[int, Row], family: "Family", room: dict[int, int], room_for: str
 ) -> Dataset:
     context, vocabulary = family.backbone.context, family.backbone.vocabulary
-    prompts = []
+    prompts: list[Ids] = []
+    voices = {}
     for lines in batched(rows, 4096):
         texts = []
         for line in lines:
@@ -74,6 +93,9 @@ def _tokenize(
                     raise DataError(f"the prompt is far past the model's {context} positions")
         for line, ids in zip(lines, family.tokenize(texts), strict=True):
             with at_line(file, line):
+                ids, voice = add_voice(family, rows[line], ids, file.parent)
+                if voice:
+                    voices[len(prompts)] = voice
                 if not ids or max(ids) >= vocabulary:
                     raise DataError("the prompt has no tokens, or one that the model lacks")
                 if len(ids) + room[line] > context:
@@ -83,4 +105,4 @@ def _tokenize(
                     )
             prompts.append(np.array(ids, np.int32))
     offsets = np.cumsum([0, *map(len, prompts)])
-    return Dataset(list(rows.values()), np.concatenate(prompts), offsets)
+    return Dataset(list(rows.values()), np.concatenate(prompts), offsets, voices)

@@ -89,7 +89,7 @@ def load_mimi(name: str, device: str | torch.device) -> Codec:
 def load_higgs(tensors: Mapping[str, Tensor] | None, device: str | torch.device) -> Codec:
     """Builds Higgs' own codec from a checkpoint's codec tensors, or at random for None."""
     device = torch.device(device)
-    config = _higgs_config()
+    config = higgs_config()
     # The encoders, most of the model, stay on the meta device and cost nothing.
     with torch.device("meta"):
         model = HiggsAudioV2TokenizerModel(config).eval()
@@ -99,7 +99,7 @@ def load_higgs(tensors: Mapping[str, Tensor] | None, device: str | torch.device)
         if _HIGGS_DECODER_TENSOR.fullmatch(name)
     }
     tensors = _random_tensors(shapes) if tensors is None else tensors
-    _check_tensors(tensors, shapes)
+    check_tensors(tensors, shapes)
     weights = {name: tensors[name].to(device, _dtype(device)) for name in shapes}
     model.load_state_dict(weights, strict=False, assign=True)
     return Codec(
@@ -112,7 +112,7 @@ def load_higgs(tensors: Mapping[str, Tensor] | None, device: str | torch.device)
     )
 
 
-def _higgs_config() -> HiggsAudioV2TokenizerConfig:
+def higgs_config() -> HiggsAudioV2TokenizerConfig:
     """Checkpoints hold no codec config. Theirs has 8 codebooks at 25 frames a second."""
     strides = [8, 5, 4, 2, 3]
     acoustic = {
@@ -143,11 +143,11 @@ def _decode_masked(model: HiggsAudioV2TokenizerModel, codes: Tensor, frames: Ten
     return samples[:, 0]
 
 
-def _check_tensors(tensors: Mapping[str, Tensor], shapes: Mapping[str, torch.Size]) -> None:
+def check_tensors(tensors: Mapping[str, Tensor], shapes: Mapping[str, torch.Size]) -> None:
     if missing := [name for name in shapes if name not in tensors]:
         raise ModelError(
             f"the checkpoint lacks {len(missing)} of the {len(shapes)} tensors of its audio "
-            f"decoder: {', '.join(missing[:3])}{', ...' if missing[3:] else ''}"
+            f"codec: {', '.join(missing[:3])}{', ...' if missing[3:] else ''}"
         )
     for name, shape in shapes.items():
         if tensors[name].shape != shape:

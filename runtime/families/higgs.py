@@ -1,5 +1,6 @@
 """Higgs Audio v3: a Qwen3 backbone whose step is one delayed row of codebook cells."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -10,17 +11,20 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from runtime.audio import Audio
+from runtime.audio import Audio, Waveform
+from runtime.data.voices import VoiceEncoder
 from runtime.errors import DataError, ModelError
 from runtime.families.backbone import Backbone, Weight
 from runtime.families.base import Move, Renderer
 from runtime.families.delay import delay, undelay
 from runtime.families.files import StoredTensors
-from runtime.trajectory import Ids, Output, Row
+from runtime.trajectory import PLACEHOLDER, Ids, Output, Row
 
 _AUDIO = "tied.embedding.modality_embeddings.0."
 _CODEC = _AUDIO + "model."
-_MARKERS = ("<|tts|>", "<|text|>", "<|audio|>")
+_MARKERS = ("<|tts|>", "<|text|>", "<|audio|>", "<|ref_audio|>")
+# Frames a second.
+_OWN_FRAMES, _MIMI_FRAMES = 25, 12.5
 
 
 class Higgs:
@@ -63,10 +67,10 @@ class Higgs:
 
     @cached_property
     def _markers(self) -> dict[str, int]:
-        ids = {name: self._tokenizer.token_to_id(name) for name in _MARKERS}
-        if missing := [name for name, found in ids.items() if found is None]:
+        added = {t.content: i for i, t in self._tokenizer.get_added_tokens_decoder().items()}
+        if missing := [name for name in _MARKERS if name not in added]:
             raise ModelError(f"{self.folder / 'tokenizer.json'} lacks {', '.join(missing)}")
-        return {name: found for name, found in ids.items() if found is not None}
+        return added
 
     def is_unused(self, name: str) -> bool:
         return name.startswith((_CODEC, "tied.head."))
@@ -80,9 +84,42 @@ class Higgs:
         return prompt
 
     def tokenize(self, texts: list[str]) -> list[list[int]]:
-        task, text, audio = map(self._markers.__getitem__, _MARKERS)
+        task, text, audio, _ = map(self._markers.__getitem__, _MARKERS)
         encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         return [[task, text, *encoding.ids, audio] for encoding in encodings]
+
+    def with_voice(
+        self, ids: list[int], transcript: str | None, samples: int, rate: int
+    ) -> list[int]:
+        spoken = []
+        # Early checkpoints have no marker for a transcript, and clone from the audio alone.
+        if transcript and "<|ref_text|>" in self._markers:
+            encoding = self._tokenizer.encode(transcript, add_special_tokens=False)
+            spoken = [self._markers["<|ref_text|>"], *encoding.ids]
+        rows = [PLACEHOLDER] * (self._frames(samples, rate) + self.cells - 1)
+        return [ids[0], *spoken, self._markers["<|ref_audio|>"], *rows, *ids[1:]]
+
+    def voice_encoder(self, *, random_weights: bool) -> VoiceEncoder:
+        from runtime.families.voice_codec import higgs_encoder, mimi_encoder
+
+        if self._mimi:
+            encoder = mimi_encoder(self._mimi, self.cells)
+        else:
+            encoder = higgs_encoder(None if random_weights else self._codec_tensors())
+
+        def encode(waveform: Waveform, rate: int) -> Ids:
+            frames = encoder(waveform, rate, self._frames(len(waveform), rate))
+            return delay(frames, self.begin, self.end)
+
+        return encode
+
+    def _frames(self, samples: int, rate: int) -> int:
+        """A reference is padded to whole frames, and to the second that the codec needs."""
+        return math.ceil(max(samples, rate) * (_MIMI_FRAMES if self._mimi else _OWN_FRAMES) / rate)
+
+    def _codec_tensors(self) -> dict[str, Tensor]:
+        stored = StoredTensors(self.folder)
+        return {n.removeprefix(_CODEC): stored.read(n) for n in stored.shapes if self.is_frozen(n)}
 
     def demonstration(self, row: Row) -> Ids:
         try:
@@ -114,12 +151,8 @@ class Higgs:
 
         if self._mimi:
             codec = load_mimi(self._mimi, str(device))
-        elif random_weights:
-            codec = load_higgs(None, str(device))
         else:
-            stored = StoredTensors(self.folder)
-            names = filter(self.is_frozen, stored.shapes)
-            codec = load_higgs({n.removeprefix(_CODEC): stored.read(n) for n in names}, str(device))
+            codec = load_higgs(None if random_weights else self._codec_tensors(), str(device))
         if codec.codebook_size != self.begin:
             raise ModelError(
                 f"the codec has {codec.codebook_size} codes a codebook, but config.json's "

@@ -65,7 +65,7 @@ class GrpoStep:
 
     def _pack(self, groups: Sequence[Group]) -> tuple[list[Pack[_Scored]], float]:
         """Returns this rank's micro-batches, and what all ranks' steps weigh together."""
-        trees = [Tree(group.prompt.tokens, self._branches(group)) for group in groups]
+        trees = [Tree(g.prompt.tokens, self._branches(g), g.prompt.codes) for g in groups]
         count = sum(b.columns[:, 2].sum(dtype=float) for tree in trees for b in tree.branches)
         return self._trainer.pack(trees), count
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime.trajectory import Ids, Mask
+from runtime.trajectory import PLACEHOLDER, Ids, Mask
 
 Indices = NDArray[np.int64]
 
@@ -24,6 +24,8 @@ class Branch:
 class Tree[B: Branch]:
     prompt: Ids
     branches: Sequence[B]
+    codes: Ids | None = None
+    """The rows that the prompt's placeholders stand for."""
 
     @property
     def tokens(self) -> int:
@@ -42,7 +44,7 @@ class Pack[B: Branch]:
     ends: Indices
     """[T]. Token k is visible to the tokens from k up to, but not including, `ends[k]`."""
     is_prompt: Mask
-    """[T]."""
+    """[T]. Whether the input is the next of `prompt_inputs`, or else of `action_inputs`."""
     prompt_inputs: Ids
     action_inputs: Ids
     predictors: Indices
@@ -57,12 +59,15 @@ def pack_trees[B: Branch](trees: Sequence[Tree[B]], cells: int) -> Pack[B]:
     # Every rank must run each micro-batch, so one with no work holds a token that predicts nothing.
     trees = trees or [Tree(np.zeros(1, np.int32), [])]
     positions, ends, is_prompt, predictors = [], [], [], [np.zeros(0, np.int64)]
-    cursor = 0
+    no_rows = np.zeros((0, cells), np.int32)
+    rows, cursor = [no_rows], 0
     for tree in trees:
         length = len(tree.prompt)
         positions.append(np.arange(length))
         ends.append(np.full(length, cursor + tree.tokens))
-        is_prompt.append(np.arange(tree.tokens) < length)
+        is_prompt.append(np.pad(tree.prompt != PLACEHOLDER, (0, tree.tokens - length)))
+        rows += [] if tree.codes is None else [tree.codes]
+        rows += [branch.actions[:-1] for branch in tree.branches]
         cursor += length
         last_of_prompt = cursor - 1
         for branch in tree.branches:
@@ -72,15 +77,14 @@ def pack_trees[B: Branch](trees: Sequence[Tree[B]], cells: int) -> Pack[B]:
             predictors.append(np.append(last_of_prompt, cursor + inputs))
             cursor += len(inputs)
     branches = [branch for tree in trees for branch in tree.branches]
-    no_rows = np.zeros((0, cells), np.int32)
     return Pack(
         branches=branches,
         tree_sizes=[tree.tokens for tree in trees],
         positions=np.concatenate(positions),
         ends=np.concatenate(ends),
         is_prompt=np.concatenate(is_prompt),
-        prompt_inputs=np.concatenate([tree.prompt for tree in trees]),
-        action_inputs=np.concatenate([no_rows, *(branch.actions[:-1] for branch in branches)]),
+        prompt_inputs=np.concatenate([tree.prompt[tree.prompt != PLACEHOLDER] for tree in trees]),
+        action_inputs=np.concatenate(rows),
         predictors=np.concatenate(predictors),
         targets=np.concatenate([no_rows, *(branch.actions for branch in branches)]),
         mask=np.concatenate([no_rows.astype(np.bool_), *(branch.mask for branch in branches)]),
@@ -116,9 +120,9 @@ def _split[B: Branch](tree: Tree[B], budget: int) -> Iterator[Tree[B]]:
     tokens = len(tree.prompt)
     for branch in tree.branches:
         if branches and tokens + len(branch.actions) - 1 > budget:
-            yield Tree(tree.prompt, branches)
+            yield Tree(tree.prompt, branches, tree.codes)
             branches, tokens = [], len(tree.prompt)
         branches.append(branch)
         tokens += len(branch.actions) - 1
     if branches:
-        yield Tree(tree.prompt, branches)
+        yield Tree(tree.prompt, branches, tree.codes)

@@ -106,7 +106,7 @@ def write_higgs(folder, seed=0, choices=10, cells=8, vocabulary=28, **audio):
         "audio_encoder_config": {"num_codebooks": cells, "vocab_size": choices, **audio},
     }
     (folder / "config.json").write_text(json.dumps(config))
-    word_tokenizer(["<|tts|>", "<|text|>", "<|audio|>", "<|ref_audio|>"]).save(
+    word_tokenizer(["<|tts|>", "<|text|>", "<|audio|>", "<|ref_audio|>", "<|ref_text|>"]).save(
         str(folder / "tokenizer.json")
     )
     return folder

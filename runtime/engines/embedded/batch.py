@@ -11,7 +11,7 @@ from runtime.engines.embedded.attention import Spans, find_tiles
 from runtime.engines.embedded.decoder import Decoder
 from runtime.engines.embedded.sampling import draw
 from runtime.families.base import Family
-from runtime.trajectory import Floats, Ids, Mask
+from runtime.trajectory import PLACEHOLDER, Floats, Ids, Mask, Prompt
 
 Table = NDArray[np.int64]
 """A row of `Column`s for each sample."""
@@ -68,10 +68,13 @@ class Batch:
         if on_gpu:
             self._capture_graphs()
 
-    def write_prompt(self, start: int, tokens: Ids, uniforms: NDArray[np.float64]) -> None:
+    def write_prompt(self, start: int, prompt: Prompt, uniforms: NDArray[np.float64]) -> None:
         """Stores a prompt, and right after it the random streams of its samples."""
-        middle = start + len(tokens)
-        self._tokens[start:middle] = torch.tensor(tokens)
+        middle = start + len(prompt.tokens)
+        self._tokens[start:middle] = torch.tensor(prompt.tokens)
+        if prompt.codes is not None:
+            slots = start + np.flatnonzero(prompt.tokens == PLACEHOLDER)
+            self._actions[self._upload(slots)] = self._upload(prompt.codes).long()
         self._uniforms[middle : middle + len(uniforms)] = torch.from_numpy(uniforms)
 
     def begin(self, table: Table) -> Table:
@@ -165,10 +168,11 @@ class Batch:
                 self._prefill_tile,
             )
             slots = spans.starts[:, 1] + spans.lengths[:, 1] - 1
+            inputs = self.decoder.embed_actions(self._actions[slots])
             if are_prompts:
-                inputs = self.decoder.embed_prompt(self._tokens[slots])
-            else:
-                inputs = self.decoder.embed_actions(self._actions[slots])
+                tokens = self._tokens[slots]
+                text = self.decoder.embed_prompt(tokens.clamp(min=0))
+                inputs = text.where(tokens[:, None] != PLACEHOLDER, inputs)
             last_rows = self._upload(np.flatnonzero(is_last[part]))
             last_states.append(self.decoder.forward(inputs, spans)[last_rows])
         return last_states

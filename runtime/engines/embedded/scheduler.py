@@ -120,7 +120,7 @@ class Scheduler:
     def _place(self, job: Job) -> Table:
         request, tokens = job.request, job.request.prompt.tokens
         streams = [random_stream(seed, request.max_length, self._cells) for seed in request.seeds]
-        self._batch.write_prompt(job.start, tokens, np.concatenate(streams))
+        self._batch.write_prompt(job.start, request.prompt, np.concatenate(streams))
         table = np.zeros((len(streams), len(Column)), np.int64)
         table[:, Column.PROMPT_START], table[:, Column.PROMPT_LENGTH] = job.start, len(tokens)
         table[:, Column.START] = (
