@@ -141,7 +141,7 @@ class Rollouts:
     def _is_worth_a_wave(self, groups: Sequence[Group]) -> bool:
         train = self._settings.train
         tokens = sum(len(g.prompt.tokens) + sum(map(len, g.samples)) for g in groups)
-        half_a_round = train.tokens_per_microbatch * train.parallel.data / 2
+        half_a_round = train.tokens_per_microbatch * train.parallel.shares / 2
         return tokens >= half_a_round and not self._settings.deterministic
 
     async def _roll_out(self, step: int, slot: int) -> None:

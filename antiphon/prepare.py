@@ -9,8 +9,7 @@ from runtime.data.voices import ClonesVoices
 from runtime.errors import SettingsError
 from runtime.families import load_family
 from runtime.families.base import Family
-from runtime.families.checkpoint import stored_weights
-from runtime.models import DESCRIPTION_FILES
+from runtime.families.checkpoint import model_files, stored_weights
 from runtime.storage.run_folder import fingerprint
 from runtime.training.layout import check_layout
 from runtime.trajectory import Ids
@@ -100,5 +99,4 @@ def fingerprints(settings: Settings, family: Family, *datasets: Dataset | None) 
 
 
 def fingerprint_model(family: Family, *, weights: bool) -> str:
-    patterns = [*DESCRIPTION_FILES, *(["*.safetensors"] if weights else [])]
-    return fingerprint(*sorted(file for p in patterns for file in family.folder.glob(p)))
+    return fingerprint(*model_files(family, weights=weights))

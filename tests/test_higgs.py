@@ -59,7 +59,11 @@ def test_sampler_mask_delay_and_prompt_agree_with_sglang_omni(higgs):
         "draws": [case.tolist() for case in draws],
         "frames": FRAMES.tolist(),
         "tokenizer": str(higgs.folder / "tokenizer.json"),
-        "prompts": [{"prompt_text": "w4 w9"}],
+        "prompts": [
+            {"prompt_text": "w4 w9"},
+            {"prompt_text": "w4 w9", "num_ref_tokens": 57, "reference_text": "w5 w6"},
+            {"prompt_text": "w4 w9", "num_ref_tokens": 32},
+        ],
     }
     command = [sys.executable, "-m", "tests.support.higgs_oracle"]
     oracle = json.loads(subprocess.check_output(command, input=json.dumps(cases).encode()))
@@ -72,7 +76,9 @@ def test_sampler_mask_delay_and_prompt_agree_with_sglang_omni(higgs):
         assert undelay(rows).tolist() == theirs["frames"]
     assert {theirs["finished"] for theirs in oracle["samples"]} == {True, False}
     assert delay(FRAMES, BEGIN, END).tolist() == oracle["delayed"]
-    assert higgs.tokenize(["w4 w9"]) == oracle["prompts"]
+    (ids,) = higgs.tokenize(["w4 w9"])
+    voiced = [higgs.with_voice(ids, "w5 w6", 32000, 16000), higgs.with_voice(ids, None, 9, 16000)]
+    assert [ids, *voiced] == oracle["prompts"]
 
 
 @pytest.mark.parametrize(
