@@ -26,6 +26,10 @@ def gpu_uuid(device: torch.device) -> str | None:
     return f"GPU-{torch.cuda.get_device_properties(device).uuid}" if device.type == "cuda" else None
 
 
+def has_fast_bfloat16(device: torch.device) -> bool:
+    return device.type == "cuda" or torch.cpu._is_avx512_bf16_supported()
+
+
 def compute_dtype(model: ModelSettings, device: str) -> torch.dtype:
     if model.dtype == "auto":
         return torch.bfloat16 if device == "cuda" else torch.float32

@@ -9,6 +9,18 @@ from runtime.errors import ModelError
 from runtime.families.codec import higgs_config, load_higgs, load_mimi
 
 
+@pytest.fixture(autouse=True)
+def in_fp32(monkeypatch):
+    monkeypatch.setattr("runtime.families.codec.has_fast_bfloat16", lambda _: False)
+
+
+def test_bfloat16_stays_close_to_fp32(monkeypatch):
+    (exact,) = load_mimi("kyutai/mimi", "cpu").decode(random_clips(3))
+    monkeypatch.setattr("runtime.families.codec.has_fast_bfloat16", lambda _: True)
+    (fast,) = load_mimi("kyutai/mimi", "cpu").decode(random_clips(3))
+    assert 0 < np.linalg.norm(fast - exact) < 0.05 * np.linalg.norm(exact)
+
+
 def random_clips(*lengths):
     rng = np.random.default_rng(0)
     return [rng.integers(1024, size=(length, 8), dtype=np.int32) for length in lengths]

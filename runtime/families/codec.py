@@ -16,6 +16,7 @@ from transformers import (
 )
 
 from runtime.audio import Waveform
+from runtime.devices import has_fast_bfloat16
 from runtime.errors import ModelError
 from runtime.models import model_folder
 from runtime.trajectory import Ids
@@ -172,4 +173,5 @@ def _spread(shape: torch.Size) -> float:
 
 
 def _dtype(device: torch.device) -> torch.dtype:
-    return torch.bfloat16 if device.type == "cuda" else torch.float32
+    """The server decodes in bfloat16 too. That moves a waveform by about 1%."""
+    return torch.bfloat16 if has_fast_bfloat16(device) else torch.float32

@@ -19,6 +19,7 @@ from transformers import (
 )
 
 from runtime.audio import Waveform
+from runtime.devices import has_fast_bfloat16
 from runtime.errors import RewardError
 from runtime.models import model_folder
 from runtime.rewards.speech import RATE, Speech, split_at_pauses, why_not_speech
@@ -202,4 +203,4 @@ class Whisper:
 def _fastest_dtype(device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         return torch.float16
-    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+    return torch.bfloat16 if has_fast_bfloat16(device) else torch.float32
