@@ -1,16 +1,18 @@
-"""Progress bars that follow the run folder's logs."""
+"""Follows the run folder's logs, with progress bars and the report."""
 
 import sys
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 
 from tqdm import tqdm
 
 from runtime.config.run import Settings
+from runtime.report import write_report
 from runtime.storage.logs import Line, Log
 from runtime.storage.run_folder import RunFolder
 
-_POLL_SECONDS = 0.25
+_POLL_SECONDS, _REPORT_SECONDS = 0.25, 30
 
 
 def say(message: str) -> None:
@@ -31,7 +33,11 @@ def follow(
                 break
     if notices:
         said: set[str] = set()
+        report_due = 0.0
         for _ in _bar("training", folder.metrics, settings.steps, "reward", ended):
+            if time.monotonic() > report_due or ended.done():
+                write_report(folder)
+                report_due = time.monotonic() + _REPORT_SECONDS
             evaluation = folder.evaluations.last()
             for message in (*notices(), *([_describe(evaluation)] if evaluation else [])):
                 if message not in said:

@@ -1,6 +1,7 @@
 """Wires a run: the cluster, the Serve apps, the actors and the Ray Train job."""
 
 import uuid
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack
@@ -17,13 +18,14 @@ from actors.trainer.job import Job, Reinforcement
 from actors.trainer.launch import launch
 from actors.weight_sync import WeightSync
 from antiphon import prepare, serving
+from antiphon.failures import explained
 from antiphon.progress import follow, say
 from deployments import apps
 from placement.plan import Plan, Seat, make_plan
 from placement.sharing import prove_shared, refuse_disposable
 from runtime.config.run import Settings
 from runtime.data.dataset import Dataset
-from runtime.errors import SettingsError
+from runtime.errors import ProcessLostError, SettingsError
 from runtime.storage.run_folder import RunFolder
 from runtime.trajectory import Version
 
@@ -36,17 +38,32 @@ def train(settings: Settings) -> None:
     with ExitStack() as stack:
         supervised = inputs.demonstrations[0] if inputs.demonstrations else None
         folder = _claim(settings, stack, inputs.prompts, inputs.held_out, supervised)
+        for remark in folder.checkpoints.set_aside_damaged():
+            say(remark)
         if _is_finished(folder, settings):
             say(f"{folder.path} holds {folder.last_checkpoint} steps. Raise `steps` to go on.")
-        else:
-            _train(settings, inputs, folder, stack)
+        deaths: Counter[int] = Counter()
+        while not _is_finished(folder, settings):
+            try:
+                with explained(), ExitStack() as attempt:
+                    _train(settings, inputs, folder, attempt)
+            except ProcessLostError as error:
+                deaths[folder.last_checkpoint] += 1
+                if deaths[folder.last_checkpoint] > settings.restarts:
+                    raise ProcessLostError(
+                        f"{error}, and restarts={settings.restarts} are used up. It may be out of "
+                        "memory. The same command resumes."
+                    ) from None
+                say(f"{error}; starting again")
+            else:
+                break
 
 
 def sft(settings: Settings) -> None:
     refuse_disposable(settings.output)
     family = prepare.check_model(settings, download=False)
     demonstrations = prepare.check_demonstrations(settings, family)
-    with ExitStack() as stack:
+    with explained(), ExitStack() as stack:
         folder = _claim(settings, stack, demonstrations[0] if demonstrations else None)
         if not folder.warm_start.exists():
             folder.sft.cut_from(0)

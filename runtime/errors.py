@@ -49,5 +49,9 @@ class ReplicaLostError(RefitError):
     """A replica died during a refit. Its replacement needs the refit from the start."""
 
 
+class ProcessLostError(AntiphonError):
+    """The trainer or an actor died. The run can start again from its last checkpoint."""
+
+
 class TrainingError(AntiphonError):
     """An update would be wrong, so it was not applied."""

@@ -1,7 +1,6 @@
 """Turns a run's checkpoint into a model folder, one tensor at a time, with no cluster."""
 
 import json
-import math
 import os
 import shutil
 import uuid
@@ -23,7 +22,6 @@ from runtime.families.files import StoredTensors, read_json
 from runtime.families.lora import adapters, merge
 from runtime.families.text import Text
 from runtime.storage import durable
-from runtime.storage.ledger import step_folders
 from runtime.storage.run_folder import RunFolder, fingerprint
 from runtime.training.stored import StoredState
 
@@ -63,7 +61,6 @@ class Trained:
     def __init__(self, run_folder: Path, checkpoint: Choice) -> None:
         run, settings = RunFolder(run_folder), _settings(run_folder / "config.yaml")
         self.step = _choose(run, checkpoint)
-        self.state, self.lora = StoredState(run.checkpoint(self.step)), settings.train.lora
         self._is_random = settings.model.random_weights
         self.family = load_family(settings.model.path, weights=not self._is_random)
         files = model_files(self.family, weights=not self._is_random)
@@ -73,6 +70,9 @@ class Trained:
                 f"{settings.model.path} has changed since the run. Point model.path in "
                 f"{run_folder / 'config.yaml'} at the model that it started from."
             )
+        if problem := run.checkpoints.damage(self.step):
+            raise RunFolderError(f"{problem}. Choose another --checkpoint.")
+        self.state, self.lora = StoredState(run.checkpoint(self.step)), settings.train.lora
         if self.lora and self._is_random and not settings.sft:
             raise ModelError("the run adapted random weights, which are stored nowhere")
         self._base = run.warm_start.absolute() if settings.sft else self.family.folder
@@ -102,14 +102,11 @@ def _settings(file: Path) -> Settings:
 def _choose(run: RunFolder, choice: Choice) -> int:
     if not run.last_checkpoint:
         raise RunFolderError(f"{run.path} holds no checkpoint yet")
-    kept = sorted(step_folders(run.checkpoint(0).parent))
+    kept = run.checkpoints.steps
     if choice == "last":
         return kept[-1]
     if choice == "best":
-        log = run.evaluations.file
-        lines = map(json.loads, log.read_text().split("\n")[:-1] if log.exists() else [])
-        rewards = {line["step"]: line["reward"] for line in lines}
-        return max(reversed(kept), key=lambda step: rewards.get(step, -math.inf))
+        return run.checkpoints.best(run.held_out_rewards)
     if choice not in kept:
         raise SettingsError(
             f"{run.path} keeps no checkpoint {choice!r}; choose best, last or one of "

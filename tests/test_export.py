@@ -127,7 +127,7 @@ def test_a_refused_export_writes_nothing(tmp_path):
         export(model, out)
     for file in run.folder.checkpoint(1).glob("*.distcp"):
         file.write_bytes(file.read_bytes()[:1000])
-    with pytest.raises(RunFolderError, match="is damaged"):
+    with pytest.raises(RunFolderError, match="is truncated or corrupt"):
         export(run.path, out)
     write_text(model, seed=1)
     with pytest.raises(ModelError, match="has changed since the run"):
@@ -158,6 +158,7 @@ def test_no_code_in_a_checkpoint_runs(where, models, tmp_path):
         for place in index.storage_data.values():
             place.relative_path, place.offset, place.length = "canary", 0, 10**6
     (folder / ".metadata").write_bytes(pickle.dumps(index))
+    (folder / "checkpoint.json").write_text('{"format": 1, "step": 1, "crc32": {}}')
     with pytest.raises(RunFolderError, match="cannot read"):
         export(run.path, tmp_path / "out")
     with pytest.raises(RunFolderError, match="cannot read"):

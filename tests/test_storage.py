@@ -1,8 +1,10 @@
 import dataclasses
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from antiphon.failures import explained
 from antiphon.recipes import find_recipe
 from runtime.audio import Audio
 from runtime.errors import RunFolderError
@@ -114,3 +116,37 @@ def test_only_committed_checkpoints_count_and_old_ones_go_with_their_rollouts(tm
     assert folder.last_checkpoint == 3
     assert [folder.checkpoint(step).exists() for step in (1, 2, 3)] == [False, True, True]
     assert [bool(folder.ledger.find(step, 0, PROMPTS)) for step in (1, 2, 3)] == [False, True, True]
+
+
+def committed(folder, step):
+    partial = begin_folder(folder.checkpoint(step))
+    (partial / "state").write_bytes(b"weights")
+    folder.commit_checkpoint(partial, step, keep=2)
+    return folder.checkpoint(step) / "state"
+
+
+def test_the_best_checkpoint_is_never_pruned(tmp_path):
+    folder = RunFolder(tmp_path)
+    for step, reward in enumerate([0.1, 0.9, 0.5, 0.4, 0.3], 1):
+        committed(folder, step)
+        folder.evaluations.append([{"step": step, "reward": reward}])
+    assert folder.checkpoints.steps == [2, 4, 5]
+
+
+@pytest.mark.parametrize("content", [b"weight", b"weighTs", None])
+def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(tmp_path, content):
+    folder = RunFolder(tmp_path)
+    older, newer = committed(folder, 1), committed(folder, 2)
+    assert not list(folder.checkpoints.set_aside_damaged())
+    newer.write_bytes(content) if content else newer.unlink()
+    (remark,) = folder.checkpoints.set_aside_damaged()
+    assert remark.startswith(str(newer)) and folder.last_checkpoint == 1
+    older.unlink()
+    with pytest.raises(RunFolderError, match="No sound checkpoint is left"):
+        list(folder.checkpoints.set_aside_damaged())
+    assert folder.last_checkpoint == 1
+
+
+def test_a_full_disk_is_one_clear_error():
+    with pytest.raises(RunFolderError, match=r"No space left.*resumes"), explained():
+        Log(Path("/dev/full")).append([{"step": 0}])

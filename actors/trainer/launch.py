@@ -7,10 +7,8 @@ from concurrent.futures import Future
 
 import ray.train
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
-from ray.train.v2.api.exceptions import WorkerGroupError
 
 from actors.trainer.job import Job
-from runtime.errors import AntiphonError, TrainingError
 
 
 def launch(job: Job, name: str) -> Future[None]:
@@ -30,8 +28,6 @@ def launch(job: Job, name: str) -> Future[None]:
         try:
             trainer.fit()
             ended.set_result(None)
-        except WorkerGroupError as error:
-            ended.set_exception(_cause_of(error))
         except BaseException as error:
             ended.set_exception(error)
 
@@ -51,9 +47,3 @@ def _work(job: Job) -> None:
     from actors.trainer.worker import work
 
     work(job)
-
-
-def _cause_of(error: WorkerGroupError) -> Exception:
-    causes = [getattr(e, "_base_exc", e) for e in error.worker_failures.values()]
-    ours = (cause for cause in causes if isinstance(cause, AntiphonError))
-    return next(ours, None) or TrainingError(f"a trainer worker failed:\n{error}")

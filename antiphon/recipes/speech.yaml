@@ -1,9 +1,9 @@
 about: >
   A tiny Higgs-architecture model learns to say two-word prompts, judged by Whisper. Its base is
-  weakened on purpose: half the words in the warm start's recordings are drawn at random. Listen to
-  it before and after, in the first and the last folder of eval/ in the run folder.
+  weakened on purpose: half the words in the warm start's recordings are the wrong one. Listen to
+  it before and after, in the run folder's report.html or under its eval/.
 
-steps: 64
+steps: 50
 model:
   path: speech/model
   random_weights: true
@@ -12,7 +12,7 @@ data:
   eval: speech/eval.jsonl
 sft:
   data: speech/codes.jsonl
-  steps: 600
+  steps: 450
   batch: 12
   lr: 3.0e-3
   schedule: cosine
@@ -26,9 +26,9 @@ rewards:
     model: openai/whisper-tiny
     window: 6
 train:
-  lr: 5.0e-4
+  lr: 3.0e-4
   schedule: linear
   warmup_steps: 5
 eval:
-  every: 64
+  every: 50
   samples: 4

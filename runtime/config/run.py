@@ -107,6 +107,8 @@ class Settings(Section):
     """Training steps. Raise it to go on with a finished run."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Decides the order of prompts, every sample's random stream, and random weights."""
+    restarts: NonNegativeInt = 3
+    """How often, between two checkpoints, a run starts again after its trainer or an actor died."""
     deterministic: bool = False
     """Makes CPU reruns bit-equal, by giving up batching across groups."""
     device: Literal["auto", "cpu", "cuda"] = "auto"

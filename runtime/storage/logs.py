@@ -1,4 +1,4 @@
-"""The run's JSONL files. Lines are in order of `step`, so only their ends are ever read."""
+"""The run's JSONL files. Lines are in order of `step`, so a resume reads only their ends."""
 
 import json
 import mmap
@@ -26,6 +26,9 @@ class Log:
             file.write(encode_lines(lines))
             file.flush()
             os.fsync(file.fileno())
+
+    def lines(self) -> list[Line]:
+        return [line for _, line in self._backwards()][::-1]
 
     def last(self) -> Line | None:
         return next((line for _, line in self._backwards()), None)

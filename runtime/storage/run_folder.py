@@ -14,7 +14,8 @@ import yaml
 from runtime.config.run import Settings
 from runtime.errors import RunFolderError
 from runtime.storage import durable
-from runtime.storage.ledger import Ledger, step_folders, step_name
+from runtime.storage.checkpoints import Checkpoints
+from runtime.storage.ledger import Ledger, step_folders
 from runtime.storage.logs import Log
 
 _FORMAT = 1
@@ -22,7 +23,7 @@ _FORMAT = 1
 # by content.
 _FREE_TO_CHANGE = (
     *("about", "output", "steps", "device", "engine", "refit", "checkpoint", "eval.every"),
-    *("placement", "serve", "train.recompute"),
+    *("placement", "serve", "restarts", "train.recompute"),
     *("rollout.timeout", "train.timeout", "train.parallel", "train.tokens_per_microbatch"),
     *("objective.max_gap", "objective.max_gap_p99", "objective.max_stale_gap"),
     *("model.path", "data", "sft.data"),
@@ -33,7 +34,7 @@ _FREE_TO_CHANGE = (
 class RunFolder:
     def __init__(self, output: Path) -> None:
         self.path = output
-        self.ledger = Ledger(output)
+        self.ledger, self.checkpoints = Ledger(output), Checkpoints(output / "checkpoints")
         self.metrics, self.samples, self.evaluations, self.sft = (
             Log(output / f"{name}.jsonl") for name in ("metrics", "samples", "eval", "sft")
         )
@@ -64,32 +65,30 @@ class RunFolder:
             yield
 
     def checkpoint(self, step: int) -> Path:
-        return self.path / "checkpoints" / step_name(step)
+        return self.checkpoints.path(step)
 
     @property
     def last_checkpoint(self) -> int:
         """The number of steps that the newest checkpoint holds; 0 if there is none."""
-        step = max(step_folders(self.path / "checkpoints"), default=0)
-        if step and _read(self.checkpoint(step) / "checkpoint.json")["format"] != _FORMAT:
-            raise RunFolderError(f"{self.checkpoint(step)} needs a newer version of Antiphon")
-        return step
+        return max(self.checkpoints.steps, default=0)
+
+    @property
+    def held_out_rewards(self) -> dict[int, float]:
+        return {line["step"]: line["reward"] for line in self.evaluations.lines()}
 
     def commit_checkpoint(self, partial: Path, step: int, keep: int) -> None:
-        (partial / "checkpoint.json").write_text(json.dumps({"format": _FORMAT, "step": step}))
-        durable.commit_folder(partial)
-        kept = step_folders(partial.parent)
-        while len(kept) > keep:
-            durable.remove_folder(kept.pop(min(kept)))
-        self.ledger.forget_before(min(kept))
+        self.checkpoints.commit(partial, step)
+        self.checkpoints.prune(keep, self.held_out_rewards)
+        self.ledger.forget_before(self.checkpoints.steps[-keep:][0])
 
     def rewind(self, step: int) -> None:
         """Cuts the logs back to a checkpoint: what came after it did not survive."""
         self.metrics.cut_from(step)
         self.samples.cut_from(step)
         self.evaluations.cut_from(step + 1)
-        lost = [path for at, path in step_folders(self.path / "eval").items() if at > step]
-        for folder in (*lost, *self.path.glob(f"checkpoints/*{durable.PARTIAL}")):
-            shutil.rmtree(folder)
+        for at, folder in step_folders(self.path / "eval").items():
+            if at > step:
+                shutil.rmtree(folder)
 
     def _refuse_changes(self, config: dict[str, Any], inputs: Mapping[str, str]) -> None:
         """Only results bind: a run that failed at the start may be corrected freely."""

@@ -11,8 +11,8 @@ a model trained on them speaks clearly, and leaves reinforcement learning someth
 """
 
 import json
-import random
 from collections.abc import Iterable, Iterator
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +35,6 @@ CODEC = "kyutai/mimi"
 CODEBOOKS = 8
 WIDTH = 96
 HELD_OUT_DISTANCES = (3, 6)
-FAITHFUL_ROWS = 7
 
 
 def speak_words() -> dict[str, Frames]:
@@ -64,16 +63,10 @@ def pairs(distances: Iterable[int]) -> list[Pair]:
 
 
 def warm_start_rows(prompts: list[Pair], spoken: dict[str, Frames]) -> Iterator[dict[str, Any]]:
-    """In each position, 7 rows say the prompt's word and 8 say each word once: 53% are noise.
-
-    Every prompt gets the same counts, so none has a favourite mistake for a model to memorise.
-    """
-    rng = random.Random(0)
+    """Half the time, in each position, the next word of the list is spoken instead."""
     for prompt in prompts:
-        firsts, seconds = ([word] * FAITHFUL_ROWS + WORDS for word in prompt)
-        rng.shuffle(firsts)
-        rng.shuffle(seconds)
-        for first, second in zip(firsts, seconds, strict=True):
+        choices = ((word, WORDS[(WORDS.index(word) + 1) % len(WORDS)]) for word in prompt)
+        for first, second in product(*choices):
             yield {"prompt": " ".join(prompt), "codes": spoken[first] + spoken[second]}
 
 

@@ -1,0 +1,78 @@
+"""Writes `report.html`: a run's curves and samples, in one page that needs no network."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import jinja2
+
+from runtime.storage.durable import write_file
+from runtime.storage.ledger import step_name
+from runtime.storage.logs import Line, Log
+from runtime.storage.run_folder import RunFolder
+
+_MOST_POINTS, _MOST_PROMPTS = 300, 24
+_TIMES = ("wait", "train", "refit", "checkpoint")
+_TRAINING_CHARTS = {
+    "Seconds a step": {"step": "seconds", **{part: f"{part}_seconds" for part in _TIMES}},
+    "Gap between engine and trainer": {"mean": "logprob_gap", "p99": "logprob_gap_p99"},
+    "Gradient norm": {"": "grad_norm"},
+    "Entropy": {"": "entropy"},
+    "KL to the start": {"": "kl"},
+    "Length": {"": "length"},
+    "Shares": {"clipped": "clipped", "truncated": "truncated"},
+    "Staleness": {"": "staleness"},
+    "No signal": {"failed scores": "reward_failures", "flat groups": "flat_groups"},
+}
+
+Points = list[tuple[float, float]]
+
+
+@dataclass(frozen=True)
+class _Chart:
+    title: str
+    series: dict[str, Points]
+
+    @property
+    def bounds(self) -> tuple[float, float, float]:
+        """The last step, and the lowest and highest value shown."""
+        steps, values = zip(*(p for points in self.series.values() for p in points), strict=True)
+        low, high = min(0, *values), max(0, *values)
+        return max(1, *steps), low, high if high > low else low + 1
+
+
+def write_report(folder: RunFolder) -> None:
+    metrics, evaluations = folder.metrics.lines(), folder.evaluations.lines()
+    charts = [
+        _Chart(title, {"training": _points(metrics, key), "held out": _points(evaluations, key)})
+        for title, key in (("Reward", "reward"), ("Error rate", "error_rate"))
+    ] + [
+        _Chart(title, {name: _points(metrics, key) for name, key in keys.items()})
+        for title, keys in _TRAINING_CHARTS.items()
+    ]
+    compared = evaluations[:1] + evaluations[1:][-1:]
+    columns = [_first_samples(folder, line["step"]) for line in compared]
+    template = Path(__file__).with_suffix(".html.jinja").read_text(encoding="utf-8")
+    page = jinja2.Template(template, autoescape=True, trim_blocks=True).render(
+        name=folder.path.name,
+        steps=len(metrics),
+        charts=[chart for chart in charts if any(chart.series.values())],
+        compared=compared,
+        rows=list(zip(*columns, strict=False)),
+    )
+    write_file(folder.path / "report.html", page.encode())
+
+
+def _points(lines: Sequence[Line], key: str) -> Points:
+    """Averages neighbouring steps when there are more than a chart can show."""
+    points = [(line["step"], line[key]) for line in lines if key in line]
+    size = len(points) // _MOST_POINTS + 1
+    runs = (points[start : start + size] for start in range(0, len(points), size))
+    return [(fmean(x for x, _ in run), fmean(y for _, y in run)) for run in runs]
+
+
+def _first_samples(folder: RunFolder, step: int) -> list[Any]:
+    samples = Log(folder.path / "eval" / step_name(step) / "samples.jsonl").lines()
+    return [sample for sample in samples if sample["sample"] == 0][:_MOST_PROMPTS]
