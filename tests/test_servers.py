@@ -216,7 +216,7 @@ async def test_a_wrong_key_url_or_model_is_named(running, higgs, tmp_path, monke
 
 
 async def test_a_launched_server_is_restarted_refitted_and_stopped(
-    models, changed, tmp_path, capfd
+    models, changed, tmp_path, capfd, monkeypatch
 ):
     folder = models["higgs"]
     policy = new_policy(folder, kind="sglang-omni", python=write_interpreter(tmp_path))
@@ -235,7 +235,17 @@ async def test_a_launched_server_is_restarted_refitted_and_stopped(
     second = connection.api.client
     assert not process.is_running() and second.key != first.key
 
-    process = psutil.Process(steer(second.url)["pid"])
+    psutil.Process(steer(second.url)["pid"]).suspend()
+    with monkeypatch.context() as patch:
+        patch.setattr("runtime.engines.server.process._CHECK_SECONDS", 0.1)
+        connection.process._watching.cancel()
+        connection.process._watching = None
+        connection.process.watch()
+        with pytest.raises(ReplicaLostError):
+            await policy.generate(request_for(folder))
+    await driver.publish(SECOND)
+
+    process = psutil.Process(steer(connection.api.client.url)["pid"])
     await (await policy._ready()).close()
     assert not process.is_running()
     await driver.close()
