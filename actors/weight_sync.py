@@ -11,7 +11,7 @@ from deployments.client import call
 from placement.plan import Seat
 from runtime.config.engine import RefitSettings
 from runtime.errors import AntiphonError, RefitError
-from runtime.refit.negotiation import negotiate
+from runtime.refit.negotiation import negotiate, notice_of
 from runtime.refit.protocol import Bucket, Descriptor, Link, Route
 from runtime.trajectory import Version
 
@@ -62,9 +62,9 @@ class WeightSync:
             name: negotiate(ranks, theirs, name, wanted, turn)
             for turn, (name, theirs) in enumerate(descriptors.items())
         }
-        for theirs in descriptors.values():
-            if theirs.notice and theirs.notice not in self._notices:
-                self._notices.append(theirs.notice)
+        for route in routes.values():
+            if (notice := notice_of(route, wanted)) and notice not in self._notices:
+                self._notices.append(notice)
         return routes
 
     async def begin(self, links: Mapping[str, Link]) -> None:

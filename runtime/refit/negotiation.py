@@ -45,6 +45,18 @@ def negotiate(
     )
 
 
+def notice_of(route: Route, wanted: Transport | None) -> str | None:
+    """What the user should know about a route."""
+    if route.transport == "none":
+        return "the server stays frozen: samples and evaluations come from its own weights"
+    if route.transport == "disk" and not wanted:
+        return (
+            f"the server at {route.replica.address} does not report its NCCL settings, so it is "
+            "refitted through shared disk. For NCCL, set engine.nccl_version and engine.nccl_cumem."
+        )
+    return None
+
+
 def _check_group(sender: Descriptor, replica: Descriptor, name: str, backend: Transport) -> None:
     if backend not in sender.transports:
         fix = f"Run both on GPUs, or both on CPUs. {_OR_DISK}"

@@ -32,8 +32,6 @@ class Descriptor:
     """The id of the `Link` that it has open."""
     needs_blank: bool = False
     """Whether it can prove a refit only after one of zeros."""
-    notice: str | None = None
-    """A line for the user."""
     protocol: int = 2
 
 

@@ -87,14 +87,6 @@ class Connection:
             version, cumem = told.get("nccl_version"), told.get("nccl_cumem_enable")
         is_known = backend == "gloo" or version is not None
         best: Transport = backend if is_known else "disk"
-        notice = None
-        if spec.refit.transport == "none":
-            notice = f"{url} stays frozen: samples and evaluations come from its weights alone."
-        elif spec.refit.transport == "auto" and not is_known:
-            notice = (
-                f"{url} does not report its NCCL settings, so it is refitted through shared disk. "
-                "For NCCL, declare engine.nccl_version and engine.nccl_cumem."
-            )
         return Descriptor(
             host=host_id() if self.process else None,
             device=os.environ.get("CUDA_VISIBLE_DEVICES") if self.process else None,
@@ -104,5 +96,4 @@ class Connection:
             cumem=cumem,
             address=None if self.process else urlsplit(url).hostname,
             ranks=facts.ranks,
-            notice=notice,
         )
