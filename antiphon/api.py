@@ -31,7 +31,9 @@ def sft(recipe: str | Path, *overrides: str) -> Path:
     from antiphon import run
     from runtime.storage.run_folder import RunFolder
 
-    run.sft(settings.model_copy(update={"sft": settings.sft or SftSettings()}))
+    run.sft(
+        settings.model_copy(update={"sft": settings.sft or SftSettings(data=settings.data.train)})
+    )
     return RunFolder(settings.output).warm_start
 
 

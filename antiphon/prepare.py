@@ -1,5 +1,6 @@
 """Everything that can be checked before a cluster starts or a model loads."""
 
+import inspect
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from runtime.errors import SettingsError
 from runtime.families import load_family
 from runtime.families.base import Family
 from runtime.families.checkpoint import model_files, stored_weights
+from runtime.rewards.function import load_function
 from runtime.storage.run_folder import fingerprint
 from runtime.training.layout import check_layout
 from runtime.trajectory import Ids
@@ -91,7 +93,13 @@ def fingerprints(settings: Settings, family: Family, *datasets: Dataset | None) 
         "sft.data": settings.sft and (settings.sft.data or settings.data.train),
     }
     voices = dict.fromkeys(file for data in datasets if data for file in data.voices.values())
+    functions = {
+        f"rewards.{index}.function": load_function(reward.function)
+        for index, reward in enumerate(settings.rewards)
+        if reward.kind == "python"
+    }
     return {
+        **{key: _fingerprint_function(function) for key, function in functions.items()},
         **({"reference_audio": fingerprint(*voices)} if voices else {}),
         "model.path": fingerprint_model(family, weights=not settings.model.random_weights),
         **{key: fingerprint(file) for key, file in files.items() if file and file.is_file()},
@@ -100,3 +108,9 @@ def fingerprints(settings: Settings, family: Family, *datasets: Dataset | None) 
 
 def fingerprint_model(family: Family, *, weights: bool) -> str:
     return fingerprint(*model_files(family, weights=weights))
+
+
+def _fingerprint_function(function: object) -> str:
+    """Covers the file that defines it, and not what that file imports."""
+    file = getattr(inspect.getmodule(function), "__file__", None)
+    return f"{getattr(function, '__name__', '')} {fingerprint(Path(file)) if file else ''}"

@@ -32,6 +32,7 @@ from runtime.trajectory import Version
 
 def train(settings: Settings) -> None:
     refuse_disposable(settings.output)
+    settings = RunFolder(settings.output).adopt_warm_start(settings)
     inputs = prepare.check_inputs(settings)
     for reward in settings.rewards:
         reward.download()

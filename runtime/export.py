@@ -79,8 +79,13 @@ class Trained:
         self.base_name = str(self._base) if settings.sft else settings.model.path
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Yields the policy's tensors in their original dtype, with any adapter merged."""
+        """Yields the policy's tensors, with any adapter merged.
+
+        They are never narrower than the run computed with: bfloat16 would round most of an fp32
+        run's updates away.
+        """
         dtypes = {} if self._is_random else StoredTensors(self.family.folder).dtypes
+        used = self.state.dtype
         base = stored_weights(self.family, self._base) if self.lora else self.state.read
         factors = adapters(self.family.weights, self.lora.rank) if self.lora else {}
         for weight in self.family.weights:
@@ -88,7 +93,7 @@ class Trained:
             if self.lora and weight.name in factors:
                 a, b = map(self.state.read, factors[weight.name])
                 tensor = merge(tensor, a, b, self.lora)
-            yield weight.name, tensor.to(dtypes.get(weight.name, torch.float32))
+            yield weight.name, tensor.to(torch.promote_types(dtypes.get(weight.name, used), used))
 
 
 def _settings(file: Path) -> Settings:

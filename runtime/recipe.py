@@ -11,10 +11,22 @@ from runtime.config.run import Settings
 from runtime.errors import SettingsError
 
 
+class _Loader(yaml.SafeLoader):
+    """YAML's own lets a repeated key drop the first one's settings without a word."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = []
+        for key, _ in node.value:
+            if key.value in seen:
+                raise yaml.YAMLError(f"line {key.start_mark.line + 1} sets '{key.value}' again")
+            seen.append(key.value)
+        return super().construct_mapping(node, deep)
+
+
 def load_recipe(file: Path, overrides: Iterable[str] = ()) -> Settings:
     """Input paths in the file are relative to it; `output` and overrides, to the current folder."""
     try:
-        tree = yaml.safe_load(file.read_bytes())
+        tree = yaml.load(file.read_bytes(), _Loader)
     except (OSError, yaml.YAMLError) as error:
         raise SettingsError(f"cannot read {file}: {' '.join(str(error).split())}") from None
     if not isinstance(tree, dict):
@@ -55,7 +67,8 @@ def _apply(tree: dict[str, Any], override: str) -> None:
     except yaml.YAMLError:
         raise SettingsError(f"{key}: '{text}' is not valid YAML") from None
     except (TypeError, ValueError, IndexError):
-        raise SettingsError(f"{key}: there is no such setting or list entry") from None
+        hint = "" if isinstance(node, dict | list) else f" in {node!r}; give its section as {{...}}"
+        raise SettingsError(f"{key}: there is no such setting or list entry{hint}") from None
 
 
 def _absolute(path: Any, base: Path) -> Any:

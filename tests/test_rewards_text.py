@@ -85,7 +85,9 @@ def test_parts_are_weighted_and_logged_and_one_failure_fails_the_sample():
     ]
     heard = Score(0.5, details={"errors": 1})
     good, failed = combine(settings, [[heard, heard], [Score(4.0), Score(None, "no luck")]])
-    assert good == Score(-1.0, None, {"whisper": 0.5, "whisper/errors": 1, "length": 4.0})
+    assert good == Score(
+        -1.0, None, {"whisper/reward": 0.5, "whisper/errors": 1, "length/reward": 4.0}
+    )
     assert failed == Score(None, "length: no luck", {"whisper": 0.5, "whisper/errors": 1})
 
 
@@ -113,3 +115,11 @@ def test_settings_import_no_model_library():
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "runtime.rewards.settings" in modules
     assert not {"torch", "transformers"} & set(modules)
+
+
+def test_only_tags_are_unspoken():
+    assert Script("if x < 3 and y > 5 stop", "en").score("if x 5 stop").reward < 0.6
+    assert Script("well <|pause|> yes [laughs]", "en").score("Well, yes.").reward == 1
+    for prompt in ("［笑］", "＜你好＞", "［hello world］"):
+        with pytest.raises(DataError, match="nothing to say"):
+            Script.of_row(prompt, {}, "zh")

@@ -47,6 +47,12 @@ def test_overrides_reach_any_setting_and_text_stays_text():
     assert settings.deterministic and settings.output == Path.cwd() / "007"
 
 
+def test_a_repeated_key_is_refused_by_line(tmp_path):
+    (tmp_path / "mine.yaml").write_text("train: {lr: 1}\nsteps: 1\ntrain: {updates: 2}\n")
+    with pytest.raises(SettingsError, match="line 3 sets 'train' again"):
+        load_recipe(tmp_path / "mine.yaml")
+
+
 def test_inputs_are_relative_to_the_recipe_and_overrides_to_the_current_folder(tmp_path):
     (tmp_path / "base").mkdir()
     (tmp_path / "mine.yaml").write_text(

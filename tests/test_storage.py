@@ -5,15 +5,18 @@ import numpy as np
 import pytest
 
 from antiphon.failures import explained
+from antiphon.prepare import fingerprints
 from antiphon.recipes import find_recipe
 from runtime.audio import Audio
 from runtime.errors import RunFolderError
+from runtime.families import load_family
 from runtime.recipe import load_recipe
 from runtime.storage.durable import begin_folder
 from runtime.storage.ledger import Ledger
 from runtime.storage.logs import Log
 from runtime.storage.run_folder import RunFolder
 from runtime.trajectory import Group, Output, Prompt, Score, Stop, Trajectory
+from tests.support.runs import write_recipe
 
 PROMPT = Prompt(0, {"prompt": "hello"}, np.int32([4, 5]))
 PROMPTS = [PROMPT].__getitem__
@@ -96,6 +99,32 @@ def test_a_resume_refuses_changes_that_would_make_it_another_run(tmp_path):
     assert (tmp_path / "config.yaml").read_bytes() == saved
     with claim(tmp_path, "steps=99", "engine.replicas=2", "rewards.0.timeout=1"):
         assert load_recipe(tmp_path / "config.yaml").steps == 99
+
+
+def test_an_edited_reward_resumes_only_when_accepted_and_a_moved_one_freely(tmp_path, models):
+    def claim_with(name, source, *overrides):
+        (tmp_path / name).write_text(source)
+        recipe = write_recipe(tmp_path, models["llama"])
+        settings = load_recipe(recipe, [f"rewards.0.function={tmp_path / name}:f", *overrides])
+        inputs = fingerprints(settings, load_family(settings.model.path))
+        with RunFolder(settings.output).claim(settings, inputs):
+            (settings.output / "ledger/step-000000").mkdir(parents=True, exist_ok=True)
+
+    claim_with("first.py", "def f(sample): return 1")
+    claim_with("moved.py", "def f(sample): return 1", "rewards.0.calls=1")
+    with pytest.raises(RunFolderError, match=r"rewards\.0\.function was edited"):
+        claim_with("moved.py", "def f(sample): return 2")
+    claim_with("moved.py", "def f(sample): return 2", "accept_edited_rewards=true")
+
+
+def test_a_run_goes_on_from_a_warm_start_that_its_recipe_does_not_mention(tmp_path):
+    with claim(tmp_path, "sft.steps=7"):
+        (tmp_path / "warm-start").mkdir()
+        Ledger(tmp_path).seal(group_of(0, 0))
+    assert RunFolder(tmp_path).adopt_warm_start(load_recipe(find_recipe("text"))).sft.steps == 7
+    (tmp_path / "warm-start").rmdir()
+    with pytest.raises(RunFolderError, match="is gone"), claim(tmp_path, "sft.steps=7"):
+        pass
 
 
 def test_a_folder_in_use_or_of_another_kind_is_left_alone(tmp_path):

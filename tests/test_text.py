@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 from transformers import AutoTokenizer
 
 from runtime.data.dataset import load_prompts
@@ -11,6 +12,7 @@ from runtime.families import load_family
 from runtime.families.base import replay
 from runtime.trajectory import Stop
 from tests.support.models import TEMPLATE, write_text
+from tests.support.parts import tensors_of
 
 
 def column(*tokens):
@@ -59,6 +61,7 @@ def test_a_chat_without_a_template_is_refused_by_line(tmp_path):
     ("change", "message"),
     [
         ({"model_type": "gpt2"}, "model_type 'gpt2'"),
+        ({"hidden_size": "wide"}, "cannot read config.json"),
         ({"attention_bias": True}, "attention_bias=True"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ({"rope_parameters": None, "rope_theta": None}, "rope_theta"),
@@ -70,3 +73,15 @@ def test_a_feature_that_would_be_ignored_is_refused(models, tmp_path, change, me
     (tmp_path / "config.json").write_text(json.dumps(config | change))
     with pytest.raises(ModelError, match=message):
         load_family(str(tmp_path))
+
+
+def test_a_tied_model_may_store_its_head_but_not_another_one(tmp_path):
+    tensors = tensors_of(write_text(tmp_path))
+    head = tensors["model.embed_tokens.weight"].clone()
+    save_file(tensors | {"lm_head.weight": head}, tmp_path / "copy")
+    save_file(tensors | {"lm_head.weight": head + 1}, tmp_path / "other")
+    (tmp_path / "copy").replace(tmp_path / "model.safetensors")
+    assert tensors_of(tmp_path).keys() == tensors.keys()
+    (tmp_path / "other").replace(tmp_path / "model.safetensors")
+    with pytest.raises(ModelError, match=r"lm_head\.weight differs"):
+        tensors_of(tmp_path)

@@ -47,7 +47,9 @@ def _train(job: Job, world: World) -> None:
     dtype = compute_dtype(settings.model, job.device)
     spec = TrainerSpec(family, world.device, dtype, train.tokens_per_microbatch, train.recompute)
     if settings.model.random_weights:
-        start = random_weights(settings.seed, world.device)
+        # A resume draws a frozen base again, maybe on another device, whose generator differs.
+        is_frozen = train.lora or settings.objective.kl
+        start = random_weights(settings.seed, torch.device("cpu") if is_frozen else world.device)
     else:
         start = stored_weights(family, family.folder)
     if settings.sft:

@@ -3,6 +3,9 @@ about: >
   sentences only prove the set-up: give your own as data.train and data.eval.
 
 steps: 200
+device: cuda
+placement:
+  gpu_gib: 139
 model:
   path: bosonai/higgs-audio-v3-tts-4b
 data:

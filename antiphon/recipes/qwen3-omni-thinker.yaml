@@ -4,6 +4,9 @@ about: >
   layouts that train every weight.
 
 steps: 200
+device: cuda
+placement:
+  gpu_gib: 139
 model:
   path: Qwen/Qwen3-Omni-30B-A3B-Instruct
 data:
@@ -19,7 +22,8 @@ rewards:
   - kind: exact_match
 train:
   lr: 1.0e-5
-  lora: 32
+  lora:
+    rank: 32
   recompute: true
   parallel:
     expert: 4

@@ -117,6 +117,8 @@ class Settings(Section):
     data: DataSettings
     rewards: tuple[RewardSettings, ...] = ()
     """A sample's reward is their weighted sum."""
+    accept_edited_rewards: bool = False
+    """Resumes although a reward function's file has changed. Earlier scores stay as they are."""
     rollout: RolloutSettings = RolloutSettings()
     engine: EngineSettings = EngineSettings()
     objective: ObjectiveSettings = ObjectiveSettings()

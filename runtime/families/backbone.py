@@ -4,12 +4,14 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import product
+from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from runtime.errors import ModelError
+from runtime.families.files import reading
 
 _SHARED_EXPERT = "shared_expert_intermediate_size"
 
@@ -66,7 +68,8 @@ class Backbone:
         rope_keys = stated | stated.get("rope_parameters", {})
         if kind != "llama" and not rope_keys.get("rope_theta"):
             raise ModelError("config.json states no rope_theta, and a guess would be wrong")
-        config = AutoConfig.for_model(**stated)
+        with reading(Path("config.json")):
+            config = AutoConfig.for_model(**stated)
         rope = config.rope_parameters
         for key, value, supported in (
             ("hidden_act", config.hidden_act, ("silu",)),

@@ -39,7 +39,17 @@ def stored_weights(family: Family, folder: Path) -> WeightSource:
     stored = StoredTensors(folder)
     if problems := mismatches(family, stored.shapes):
         raise ModelError(f"{folder} does not match its config.json: {problems}")
-    return lambda weight: stored.read(weight.name)
+    spare = {name for name in stored.shapes if not family.is_frozen(name)}
+    spare -= {weight.name for weight in family.weights}
+
+    def read(weight: Weight) -> Tensor:
+        tensor = stored.read(weight.name)
+        for head in spare if weight.role == "action_embedding" else ():
+            if stored.shapes[head] == weight.shape and not torch.equal(stored.read(head), tensor):
+                raise ModelError(f"config.json ties the head to the embedding, but {head} differs")
+        return tensor
+
+    return read
 
 
 def random_weights(seed: int, device: torch.device) -> WeightSource:

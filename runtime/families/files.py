@@ -1,6 +1,8 @@
 """Reads the files of a model folder."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +16,18 @@ INDEX = "model.safetensors.index.json"
 _FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 
-def read_json(file: Path) -> dict[str, Any]:
+@contextmanager
+def reading(file: Path) -> Iterator[None]:
+    """For a file that a library parses: tokenizers and transformers raise all kinds of errors."""
     try:
+        yield
+    except Exception as error:
+        raise ModelError(f"cannot read {file}: {' '.join(str(error).split())[:300]}") from None
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    with reading(file):
         content = json.loads(file.read_bytes())
-    except (OSError, ValueError) as error:
-        raise ModelError(f"cannot read {file}: {error}") from None
     if not isinstance(content, dict):
         raise ModelError(f"{file} must hold a JSON object")
     return content
@@ -28,7 +37,7 @@ class StoredTensors:
     """A folder's safetensors, read one at a time. Its index, if any, says which ones count."""
 
     def __init__(self, folder: Path) -> None:
-        index = read_json(folder / INDEX)["weight_map"] if (folder / INDEX).is_file() else None
+        index = read_json(folder / INDEX).get("weight_map") if (folder / INDEX).is_file() else None
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtypes: dict[str, torch.dtype] = {}
         """Of the floating-point tensors."""

@@ -17,7 +17,7 @@ from runtime.errors import DataError, ModelError
 from runtime.families.backbone import Backbone, Weight
 from runtime.families.base import Move, Renderer
 from runtime.families.delay import delay, undelay
-from runtime.families.files import StoredTensors
+from runtime.families.files import StoredTensors, reading
 from runtime.trajectory import PLACEHOLDER, Ids, Output, Row
 
 _AUDIO = "tied.embedding.modality_embeddings.0."
@@ -58,9 +58,8 @@ class Higgs:
     @cached_property
     def _tokenizer(self) -> Tokenizer:
         file = self.folder / "tokenizer.json"
-        if not file.is_file():
-            raise ModelError(f"{self.folder} has no tokenizer.json")
-        tokenizer: Tokenizer = Tokenizer.from_file(str(file))
+        with reading(file):
+            tokenizer: Tokenizer = Tokenizer.from_file(str(file))
         tokenizer.no_padding()
         tokenizer.no_truncation()
         return tokenizer
@@ -153,10 +152,10 @@ class Higgs:
             codec = load_mimi(self._mimi, str(device))
         else:
             codec = load_higgs(None if random_weights else self._codec_tensors(), str(device))
-        if codec.codebook_size != self.begin:
+        if codec.codebook_size != self.begin or codec.codebooks < self.cells:
             raise ModelError(
-                f"the codec has {codec.codebook_size} codes a codebook, but config.json's "
-                f"audio vocab_size of {self.choices} implies {self.begin}"
+                f"the codec has {codec.codebook_size} codes in each of {codec.codebooks} "
+                f"codebooks, but config.json implies {self.begin} in each of {self.cells}"
             )
 
         def render(samples: list[Ids]) -> list[Output]:

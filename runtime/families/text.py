@@ -13,7 +13,7 @@ from torch import Tensor
 from runtime.errors import DataError, ModelError
 from runtime.families.backbone import Backbone, Weight
 from runtime.families.base import Move, Renderer
-from runtime.families.files import read_json
+from runtime.families.files import read_json, reading
 from runtime.trajectory import Ids, Output, Row
 
 
@@ -46,7 +46,8 @@ class Text:
         # Given a folder with no tokenizer, transformers builds an empty one without complaint.
         if not any((self.folder / name).is_file() for name in ("tokenizer.json", "vocab.json")):
             raise ModelError(f"{self.folder} has no tokenizer.json")
-        return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+        with reading(self.folder / "tokenizer.json"):
+            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
 
     @cached_property
     def stop_ids(self) -> tuple[int, ...]:

@@ -9,7 +9,8 @@ from runtime.trajectory import Score
 def combine(settings: Sequence[RewardSettings], scores: Sequence[Sequence[Score]]) -> list[Score]:
     """Sums `scores[reward][sample]` over the rewards, weighted. One failed part fails the sample.
 
-    Details hold each part's unweighted reward as `name`, and its own details as `name/key`.
+    Details hold each part's unweighted reward as `name/reward`, and its own details as `name/key`,
+    so that no name can take the place of one of the run's own figures.
     """
     return [_combine_parts(settings, parts) for parts in zip(*scores, strict=True)]
 
@@ -23,6 +24,6 @@ def _combine_parts(settings: Sequence[RewardSettings], parts: Sequence[Score]) -
             failures.append(f"{reward.name}: {part.failure}")
         else:
             total += reward.weight * part.reward
-            details[reward.name] = part.reward
+            details[f"{reward.name}/reward"] = part.reward
         details |= {f"{reward.name}/{key}": value for key, value in part.details.items()}
     return Score(None, "; ".join(failures), details) if failures else Score(total, None, details)

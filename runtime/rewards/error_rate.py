@@ -8,7 +8,7 @@ import jiwer
 
 from runtime.errors import DataError
 from runtime.rewards.languages import language_code
-from runtime.rewards.normalise import CHARACTER, spoken_units
+from runtime.rewards.normalise import CHARACTER, spoken_units, without_tags
 from runtime.trajectory import Row, Score
 
 
@@ -48,8 +48,7 @@ class Script:
 
 def _says_something(text: str, language: str) -> bool:
     """Normalising is slow and data files are long, so one spoken word settles it where it can."""
-    if "[" in text or "<" in text:  # Tags are not spoken, and may span words.
-        return bool(spoken_units(text, language))
+    text = without_tags(text)
     return bool(CHARACTER.search(text)) or any(_is_spoken(w, language) for w in text.split())
 
 

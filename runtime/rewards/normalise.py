@@ -20,8 +20,9 @@ _UNIT = regex.compile(rf"[{_BY_CHARACTER}]\p{{M}}*|[^\s{_BY_CHARACTER}]+")
 _SPOKEN = regex.compile(r"[\p{L}\p{N}]")
 _NUMBER = regex.compile(r"\d+(?:(?:,\d\d)*,\d{3}(?!\d))*")
 _INVISIBLE = regex.compile(r"\p{Cf}")
-# The library deletes what is in parentheses, which a speaker reads out.
-_PLAIN = str.maketrans("()’", "  '")
+_TAG = regex.compile(r"\[[^\]]*\]|<(?![\s\d=])[^<>]*(?<!\s)>")
+# The library deletes all that is in parentheses or between < and >, which a speaker reads out.
+_PLAIN = str.maketrans("()[]<>’", "      '")
 
 # By default it would also delete combining marks, which are the vowels of Indic scripts.
 _basic: Normaliser = BasicTextNormalizer(preserve_marks=True)
@@ -45,9 +46,14 @@ _INDIC = {
 }
 
 
+def without_tags(text: str) -> str:
+    """Removes such as [laughs] and <|pause|>, also in their full-width forms."""
+    return _TAG.sub(" ", _INVISIBLE.sub("", unicodedata.normalize("NFKC", text)))
+
+
 def spoken_units(text: str, language: str) -> list[str]:
     """Characters for CJK and for scripts written without spaces; words for everything else."""
-    text = _INVISIBLE.sub("", unicodedata.normalize("NFKC", text)).translate(_PLAIN)
+    text = without_tags(text).translate(_PLAIN)
     for step in _steps(language):
         text = step(text)
     units = _UNIT.findall(unicodedata.normalize("NFC", text))

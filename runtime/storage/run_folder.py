@@ -28,6 +28,8 @@ _FREE_TO_CHANGE = (
     *("objective.max_gap", "objective.max_gap_p99", "objective.max_stale_gap"),
     *("model.path", "data", "sft.data"),
     *("rewards.timeout", "rewards.concurrency", "rewards.queue", "rewards.batch_size"),
+    *("rewards.calls", "rewards.requests", "rewards.url", "rewards.function"),
+    "accept_edited_rewards",
 )
 
 
@@ -81,6 +83,12 @@ class RunFolder:
         self.checkpoints.prune(keep, self.held_out_rewards)
         self.ledger.forget_before(self.checkpoints.steps[-keep:][0])
 
+    def adopt_warm_start(self, settings: Settings) -> Settings:
+        """`antiphon sft` needs no `sft` section; a later run must still start from its model."""
+        if settings.sft or not self.warm_start.exists():
+            return settings
+        return settings.model_copy(update={"sft": Settings(**_read(self._config)).sft})
+
     def rewind(self, step: int) -> None:
         """Cuts the logs back to a checkpoint: what came after it did not survive."""
         self.metrics.cut_from(step)
@@ -108,8 +116,14 @@ class RunFolder:
         }
         fingerprints = _read(self._inputs)["fingerprints"]
         for key in fingerprints | dict(inputs):
-            if fingerprints.get(key) != inputs.get(key):
+            if fingerprints.get(key) == inputs.get(key):
+                continue
+            if not key.startswith("rewards."):
                 changes[key] = f"the content of {key} has changed"
+            elif not config["accept_edited_rewards"]:
+                changes[key] = f"{key} was edited (accept_edited_rewards=true goes on regardless)"
+        if has_trained and config["sft"] and not self.warm_start.exists():
+            changes["sft"] = f"{self.warm_start}, which the run started from, is gone"
         if not has_trained:
             changes = {k: v for k, v in changes.items() if _is_under(k, ("model", "sft", "seed"))}
             self.evaluations.cut_from(0)

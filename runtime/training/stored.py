@@ -15,6 +15,7 @@ from runtime.errors import RunFolderError
 from runtime.families.backbone import Weight
 
 WEIGHTS, MOMENTS, UPDATES = "weights", ("exp_avg", "exp_avg_sq"), "updates"
+DTYPE_FILE = "dtype.txt"
 
 
 class _Record:
@@ -52,6 +53,12 @@ class StoredState:
             }
         except Exception as error:  # Unpickling can raise anything.
             raise RunFolderError(f"cannot read {folder / '.metadata'}: {error}") from None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """In which the weights were used, by engine and trainer."""
+        is_rounded = (self._folder / DTYPE_FILE).read_text() == "bfloat16"
+        return torch.bfloat16 if is_rounded else torch.float32
 
     def read(self, weight: Weight, kind: str = WEIGHTS) -> Tensor:
         """Returns a whole tensor, in fp32."""

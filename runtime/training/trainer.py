@@ -30,6 +30,7 @@ from runtime.training.model import PolicyModel
 from runtime.training.packing import Branch, Pack, Tree, distribute, pack_trees
 from runtime.training.shards import Shards
 from runtime.training.state import load_state, save_state
+from runtime.training.stored import DTYPE_FILE
 
 
 @dataclass(frozen=True)
@@ -192,6 +193,8 @@ class Trainer:
 
     def save(self, folder: Path) -> None:
         save_state(self._optimizer, self._trained, folder)
+        if torch.distributed.get_rank() == 0:
+            (folder / DTYPE_FILE).write_text(str(self.spec.dtype).removeprefix("torch."))
 
     def load(self, folder: Path, step: int) -> None:
         """The checkpoint may come from any layout."""
