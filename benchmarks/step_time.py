@@ -7,7 +7,6 @@ python benchmarks/step_time.py speech --backbone '{"num_hidden_layers": 18}' rol
 import argparse
 import json
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
@@ -52,7 +51,7 @@ def main() -> None:
                 peak = max(peak, gpu_gib())
                 lines = metrics.read_text().split("\n")[:-1] if metrics.exists() else []
             elapsed = time.monotonic() - began
-            run.send_signal(signal.SIGINT)
+            run.terminate()
     steps = list(map(json.loads, lines))
     steady = steps[WARM_UP_STEPS:]
     result = {key: median(s[key] for s in steady) for key in steady[0] if key.endswith("seconds")}

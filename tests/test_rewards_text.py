@@ -88,7 +88,7 @@ def test_parts_are_weighted_and_logged_and_one_failure_fails_the_sample():
     assert good == Score(
         -1.0, None, {"whisper/reward": 0.5, "whisper/errors": 1, "length/reward": 4.0}
     )
-    assert failed == Score(None, "length: no luck", {"whisper": 0.5, "whisper/errors": 1})
+    assert failed == Score(None, "length: no luck", {"whisper/reward": 0.5, "whisper/errors": 1})
 
 
 @pytest.mark.parametrize(

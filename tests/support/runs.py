@@ -1,9 +1,11 @@
 """Recipes for whole runs of a tiny text model, and readers of what they leave."""
 
 import json
+import signal
 import sys
 import time
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -49,7 +51,9 @@ def wait_until(condition, seconds=240):
 def command(*arguments, **options):
     """Runs `antiphon` in a process group of its own, as a shell would."""
     line = [sys.executable, "-m", "antiphon", *map(str, arguments)]
-    process = psutil.Popen(line, start_new_session=True, **options)
+    # If the tests were started in the background, Ctrl-C would be inherited as ignored.
+    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    process = psutil.Popen(line, start_new_session=True, preexec_fn=listen, **options)
     try:
         yield process
     finally:
