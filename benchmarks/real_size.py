@@ -10,7 +10,6 @@ import argparse
 import gc
 import json
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
@@ -33,7 +32,7 @@ from runtime.families.checkpoint import (
     stored_weights,
     write_tensors,
 )
-from runtime.families.codec import _higgs_config
+from runtime.families.codec import higgs_config
 from runtime.families.files import StoredTensors
 from runtime.training.model import PolicyModel
 from runtime.training.shards import Shards
@@ -51,7 +50,7 @@ def report(**facts: Any) -> None:
 def write_model(model: Path) -> None:
     family, draw = load_family(str(model)), random_weights(0, DEVICE)
     with DEVICE:
-        codec = HiggsAudioV2TokenizerModel(_higgs_config()).state_dict()
+        codec = HiggsAudioV2TokenizerModel(higgs_config()).state_dict()
     tensors = chain(
         ((weight.name, draw(weight)) for weight in family.weights),
         ((CODEC + name, tensor) for name, tensor in codec.items()),
@@ -98,7 +97,7 @@ def train(folder: Path, overrides: list[str], stop_after: int | None = None) -> 
                 wanted = ("step", "seconds", "gap", "grad_norm")
                 report(**{k: round(v, 4) for k, v in line.items() if any(w in k for w in wanted)})
                 seen += 1
-        run.send_signal(signal.SIGINT)
+        run.terminate()
     if run.returncode and seen != stop_after:
         sys.exit(run.returncode)
     stored = sum(file.stat().st_size for file in folder.glob("run/checkpoints/*/*"))
