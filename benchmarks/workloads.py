@@ -67,13 +67,14 @@ _RANDOM_REWARD = {"kind": "python", "function": f"{Path(__file__).absolute()}:ra
 def _write(folder: Path, config: dict[str, Any], words: int, prompt_tokens: int) -> dict[str, Any]:
     (folder / "model").mkdir()
     (folder / "model/config.json").write_text(json.dumps(config))
-    names = ["<pad>", "<eos>", "<|tts|>", "<|text|>", "<|audio|>"]
+    names = ["<pad>", "<eos>", "<|tts|>", "<|text|>", "<|audio|>", "<|ref_audio|>"]
     names += [f"w{index}" for index in range(len(names), words)]
     tokenizer = Tokenizer(models.WordLevel({name: i for i, name in enumerate(names)}, "<pad>"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.add_special_tokens(names[2:6])
     tokenizer.save(str(folder / "model/tokenizer.json"))
     draw = random.Random(0)
-    prompts = (" ".join(draw.choices(names[5:], k=prompt_tokens)) for _ in range(512))
+    prompts = (" ".join(draw.choices(names[6:], k=prompt_tokens)) for _ in range(512))
     (folder / "train.jsonl").write_text("".join(json.dumps({"prompt": p}) + "\n" for p in prompts))
     return {"model": {"path": "model", "random_weights": True}, "data": {"train": "train.jsonl"}}
 

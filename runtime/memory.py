@@ -84,7 +84,7 @@ def _trainer(settings: Settings, family: Family, longest_prompt: int) -> dict[st
     # The first stage holds a micro-batch for every stage, which adds up to all the layers.
     activations = tokens * _saved_per_token(shape) * shape.layers + adapted
     if train.recompute:
-        activations = activations / shape.layers + tokens * 2 * shape.hidden * shape.layers
+        activations = activations / shape.layers + tokens * 4 * shape.hidden * shape.layers
     actions = family.cells * family.choices
     head = width * actions * shape.hidden * (2 if layout.tensor == 1 else 3)
     return {
@@ -117,8 +117,8 @@ def _held_parameters(family: Family, train: TrainSettings) -> tuple[float, float
 
 
 def _saved_per_token(shape: Backbone) -> int:
-    """The numbers that one layer keeps for its gradient."""
-    attention = 2 * shape.hidden + 4 * (shape.heads + shape.kv_heads) * shape.head_dim
+    """The numbers that one layer keeps for its gradient. Its two fp32 inputs count double."""
+    attention = 4 * shape.hidden + 4 * (shape.heads + shape.kv_heads) * shape.head_dim
     if not shape.experts:
         return attention + 2 * shape.hidden + 3 * shape.ffn
     return (

@@ -1,9 +1,11 @@
+import json
 from pathlib import Path
 
 import pytest
 
 import antiphon
 from antiphon.recipes import find_recipe
+from benchmarks.workloads import WORKLOADS
 from runtime.errors import SettingsError
 from runtime.recipe import load_recipe
 
@@ -80,3 +82,11 @@ def test_the_laptop_recipes_check_and_hold_their_evaluation_out(recipe, prompts)
 def test_a_reward_for_another_medium_is_refused():
     with pytest.raises(SettingsError, match=r"scores text, .* makes audio"):
         antiphon.check("speech", "rewards=[{kind: exact_match}]")
+
+
+@pytest.mark.parametrize(("workload", "tokens"), [("text", 512), ("speech", 35)])
+def test_the_benchmarks_workloads_are_valid_recipes(tmp_path, workload, tokens):
+    recipe = WORKLOADS[workload](tmp_path, {"vocab_size": 500}, None)
+    recipe["rewards"] = recipe["rewards"][-1:]
+    (tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
+    assert antiphon.check(tmp_path / "recipe.yaml")["longest_prompt_tokens"] == tokens

@@ -162,7 +162,7 @@ def test_a_gap_past_its_bound_stops_the_update(models, shift, step, setting):
     trainer = new_trainer(model, lr=1e-2)
     before = copy_of(trainer.weights())
     with pytest.raises(TrainingError, match=setting):
-        grpo(trainer, [[dataclasses.replace(g, step=step) for g in groups]]).finish()
+        grpo(trainer, [[dataclasses.replace(g, step=step) for g in groups]], max_gap_p99=1).finish()
     assert_same_tensors(copy_of(trainer.weights()), before, 0)
 
 

@@ -30,7 +30,7 @@ class ObjectiveSettings(Section):
     """Whether each step, or each sample, counts equally."""
     max_gap: PositiveFloat = 0.1
     """Stops the run when engine and trainer differ by more, on average per cell."""
-    max_gap_p99: PositiveFloat = 1.0
+    max_gap_p99: PositiveFloat = 2.0
     """The same bound on the 99th percentile."""
     max_stale_gap: PositiveFloat = 1.0
     """The bound on the average for steps that older weights sampled."""

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from runtime.errors import ModelError
 from runtime.families.files import reading
@@ -159,6 +160,15 @@ class Rotary:
         """Returns cosines and sines, [tokens, 1, head_dim / 2]."""
         angles = positions[:, None, None] * self._frequencies
         return angles.cos() * self._scale, angles.sin() * self._scale
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Returns the weight's dtype.
+
+    The residual stream that it reads is fp32, in engine and trainer alike. In bfloat16 its rounding
+    would be the largest part of the gap between them.
+    """
+    return F.rms_norm(x.float(), weight.shape, weight.float(), eps).to(weight.dtype)
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

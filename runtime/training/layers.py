@@ -18,7 +18,8 @@ from megatron.core.transformer.transformer_layer import (
 )
 from torch import Tensor
 
-from runtime.families.backbone import Backbone
+from runtime.devices import fused
+from runtime.families.backbone import Backbone, rms_norm
 from runtime.training.attention import TreeAttention
 from runtime.training.experts import Experts
 
@@ -28,6 +29,12 @@ class Norm(torch.nn.RMSNorm):
         super().__init__(hidden_size, eps, dtype=config.params_dtype)
         # Each tensor rank sees other tokens or heads, so Megatron must sum their gradients.
         vars(self.weight)["sequence_parallel"] = True
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _rms_norm(x, self.weight, self.eps or 0.0)
+
+
+_rms_norm = fused(0)(rms_norm)
 
 
 class _Adaptable:
@@ -48,7 +55,7 @@ class _ByColumns(_Adaptable, RowParallelLinear):  # type: ignore[misc]
     pass
 
 
-def _add_residual(training: bool, fused: bool) -> Any:
+def _add_residual(training: bool, is_fused: bool) -> Any:
     """Megatron's bias-dropout-add, for layers with neither."""
     return lambda output, residual, dropout: residual + output[0]
 

@@ -42,7 +42,7 @@ def _config(shape: Backbone, device: torch.device, dtype: torch.dtype) -> Transf
         attention_dropout=0.0,
         bf16=dtype == torch.bfloat16,
         params_dtype=dtype,
-        pipeline_dtype=dtype,
+        pipeline_dtype=torch.float32,
         perform_initialization=False,
         use_cpu_initialization=device.type != "cuda",
         calculate_per_token_loss=True,
@@ -121,7 +121,7 @@ class PolicyModel(HybridModel):  # type: ignore[misc]
         row = torch.cat([prompts, actions]).index_select(0, self._upload(order))
         own = F.pad(row, (0, 0, 0, padding)).chunk(self.cp_group.size())[self.cp_group.rank()]
         inputs: Tensor = tensor_parallel.scatter_to_sequence_parallel_region(own[:, None])
-        return inputs
+        return inputs.float()
 
     def _score(self, hidden: Tensor, pack: Pack[Any], temperature: float) -> Tensor:
         """Each rank scores the steps that its own tokens predict, with the whole, unpadded head."""

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from runtime.devices import fp32_logits, fused
 from runtime.engines.embedded.attention import Spans, attention, merge
 from runtime.errors import SettingsError
-from runtime.families.backbone import Backbone, Rotary, rotate
+from runtime.families.backbone import Backbone, Rotary, rms_norm, rotate
 from runtime.families.base import Family
 from runtime.families.experts import mix, run_experts
 
@@ -81,7 +81,7 @@ class Decoder:
         slots = spans.starts[:, 1] + spans.lengths[:, 1] - 1
         cos, sin = self._rotary(spans.lengths.sum(dim=1) - 1)
         attend = attention(spans)
-        stream, update = inputs, torch.zeros_like(inputs)
+        stream, update = inputs.float(), torch.zeros_like(inputs)
         for layer in self._layers:
             stream, queries = _before_attention(stream, update, cos, sin, slots, layer, eps)
             outputs, log_sums = attend(queries, layer.keys, layer.values)
@@ -93,7 +93,7 @@ class Decoder:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Returns [rows, cells, choices] in fp32."""
-        normed = _norm(hidden, self._outer["final_norm"], self._backbone.eps)
+        normed = rms_norm(hidden, self._outer["final_norm"], self._backbone.eps)
         return fp32_logits(normed, self._outer["head"]).view(len(hidden), -1, self._choices)
 
 
@@ -108,10 +108,6 @@ def _require_grouped_gemm(device: torch.device, dtype: torch.dtype) -> None:
         )
 
 
-def _norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return F.rms_norm(x, weight.shape, weight, eps)
-
-
 @fused(0, 1, 2, 3, 4)
 def _before_attention(
     stream: Tensor,
@@ -124,12 +120,12 @@ def _before_attention(
 ) -> tuple[Tensor, Tensor]:
     weights, (_, kv_heads, dim) = layer.weights, layer.keys.shape
     stream = stream + update
-    heads = F.linear(_norm(stream, weights["attention_norm"], eps), weights["qkv"])
+    heads = F.linear(rms_norm(stream, weights["attention_norm"], eps), weights["qkv"])
     heads = heads.unflatten(1, (-1, dim))
     queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
     if "query_norm" in weights:
-        queries = _norm(queries, weights["query_norm"], eps)
-        keys = _norm(keys, weights["key_norm"], eps)
+        queries = rms_norm(queries, weights["query_norm"], eps)
+        keys = rms_norm(keys, weights["key_norm"], eps)
     layer.keys[slots] = rotate(keys, cos, sin)
     layer.values[slots] = values
     return stream, rotate(queries, cos, sin)
@@ -140,8 +136,8 @@ def _after_attention(
     stream: Tensor, outputs: Tensor, log_sums: Tensor, weights: dict[str, Tensor], eps: float
 ) -> tuple[Tensor, Tensor]:
     """Returns the stream and the MLP's output; or, where there are experts, their input."""
-    stream = stream + F.linear(merge(outputs, log_sums).to(stream.dtype), weights["out"])
-    normed = _norm(stream, weights["mlp_norm"], eps)
+    stream = stream + F.linear(merge(outputs, log_sums).to(weights["out"].dtype), weights["out"])
+    normed = rms_norm(stream, weights["mlp_norm"], eps)
     if "router" in weights:
         return stream, normed
     gate, up = F.linear(normed, weights["gate_up"]).chunk(2, dim=1)
