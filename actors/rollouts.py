@@ -120,6 +120,8 @@ class Rollouts:
         }
         await asyncio.to_thread(self._folder.samples.append, sample_lines(groups))
         await asyncio.to_thread(self._folder.metrics.append, [line])
+        if cap := self._settings.checkpoint.media_mb:
+            await asyncio.to_thread(self._folder.ledger.trim_media, step, cap)
         self._dashboard.show("train", line)
         return line
 
@@ -195,7 +197,9 @@ class Rollouts:
             count = evaluation.samples
             temperature = temperature if evaluation.temperature is None else evaluation.temperature
         seeds = order.sample_seeds(self._settings.seed, epoch, prompt.id, count)
-        return Request(prompt, seeds, rollout.max_length, temperature, rollout.ignore_stop)
+        return Request(
+            prompt, seeds, rollout.max_length, temperature, rollout.ignore_stop, epoch is None
+        )
 
     async def _store(self, group: Group, stem: str) -> Group:
         samples = await asyncio.to_thread(store_media, self._folder.path, stem, group.samples)

@@ -60,11 +60,7 @@ class Sampler:
             ) from None
 
     async def score(self, prompt: Prompt, samples: Sequence[Trajectory]) -> list[Score]:
-        row = prompt.row
-        shown = [
-            Sample(row["prompt"], s.output.text, s.output.audio, row, s.stop == Stop.TRUNCATED)
-            for s in samples
-        ]
+        shown = [Sample.of(prompt.row, s.output, s.stop == Stop.TRUNCATED) for s in samples]
         parts = zip(self._rewards, self._scorers, self._reward_room, strict=True)
         return combine(self._rewards, await asyncio.gather(*(_score(*p, shown) for p in parts)))
 

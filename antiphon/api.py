@@ -43,8 +43,6 @@ def check(recipe: str | Path, *overrides: str) -> dict[str, Any]:
     from antiphon.prepare import check_inputs
     from placement.cluster import all_gpus
     from placement.plan import make_plan
-    from runtime.families.checkpoint import parameter_count
-    from runtime.memory import estimate_memory
 
     inputs, gpus = check_inputs(settings), all_gpus()
     plan = make_plan(settings, has_gpus=any(gpus.values()))
@@ -53,13 +51,9 @@ def check(recipe: str | Path, *overrides: str) -> dict[str, Any]:
         "first_prompt": inputs.prompts.rows[0]["prompt"],
         "longest_prompt_tokens": inputs.prompts.longest,
         "held_out_prompts": len(inputs.held_out or ()),
-        "parameters": parameter_count(inputs.family),
+        **inputs.backend.describe(settings, inputs.longest_prompt, plan.device),
         "placement": plan.describe(),
     }
-    if plan.device == "cuda":
-        gib = settings.placement.gpu_gib
-        memory = estimate_memory(settings, inputs.family, inputs.longest_prompt, gib)
-        report["memory"] = {"gpu_gib": gib, **memory.describe()}
     # With no GPU in sight, a GPU recipe is being checked for a cluster elsewhere.
     if plan.device == "cpu" or any(gpus.values()):
         plan.check_fit(gpus)

@@ -62,8 +62,8 @@ def train(settings: Settings) -> None:
 
 def sft(settings: Settings) -> None:
     refuse_disposable(settings.output)
-    family = prepare.check_model(settings, download=False)
-    demonstrations = prepare.check_demonstrations(settings, family)
+    backend = prepare.check_model(settings, download=False)
+    demonstrations = prepare.check_demonstrations(settings, backend)
     with explained(), ExitStack() as stack:
         folder = _claim(settings, stack, demonstrations[0] if demonstrations else None)
         if not folder.warm_start.exists():
@@ -112,9 +112,9 @@ def _train(settings: Settings, inputs: prepare.Inputs, folder: RunFolder, stack:
 
 
 def _claim(settings: Settings, stack: ExitStack, *datasets: Dataset | None) -> RunFolder:
-    family, folder = prepare.check_model(settings, download=True), RunFolder(settings.output)
-    stack.enter_context(folder.claim(settings, prepare.fingerprints(settings, family, *datasets)))
-    prepare.encode_voices(settings, family, *datasets)
+    backend, folder = prepare.check_model(settings, download=True), RunFolder(settings.output)
+    stack.enter_context(folder.claim(settings, prepare.fingerprints(settings, backend, *datasets)))
+    backend.complete([data for data in datasets if data], settings)
     return folder
 
 

@@ -73,7 +73,7 @@ def down(name: str | None) -> list[str]:
 
 
 def apps_for(settings: Settings, inputs: prepare.Inputs, device: str) -> dict[str, apps.App]:
-    model = prepare.fingerprint_model(inputs.family, weights=False)
+    model = inputs.backend.identity(settings)
     return apps_of(settings, device, inputs.longest_prompt, model)
 
 

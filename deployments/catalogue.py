@@ -12,7 +12,7 @@ from runtime.engines.base import EngineSpec
 
 
 def apps_of(settings: Settings, device: str, longest_prompt: int, model: str) -> dict[str, App]:
-    """`model` is a fingerprint of the model's config and tokenizer. Weights come by refit."""
+    """`model` stands for all of the model that a refit does not replace."""
     rollout, engine = settings.rollout, settings.engine
     group = max(rollout.group, settings.eval.samples if settings.data.eval else 0)
     in_flight = math.ceil(rollout.prompts * (rollout.max_staleness + 1) / engine.replicas)
@@ -28,6 +28,10 @@ def apps_of(settings: Settings, device: str, longest_prompt: int, model: str) ->
             tokens=groups * (longest_prompt + group * rollout.max_length),
             replica=replica,
             refit=settings.refit,
+            flow=settings.flow,
+            lora=settings.train.lora,
+            seed=settings.seed,
+            sample_seconds=rollout.timeout,
         )
         identity = model, settings.model.dtype, engine.model_dump_json(), settings.refit.cumem
         apps[f"policy-{replica}"] = _app(Policy, (spec,), *identity, *shared)

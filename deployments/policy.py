@@ -21,11 +21,10 @@ class Policy:
         self._is_known = False
 
     def _build(self, spec: EngineSpec) -> Engine:
-        from runtime.engines import build_engine
-        from runtime.families import load_family
+        from runtime.backends import load_backend
 
-        self._family = load_family(spec.model.path, weights=not spec.model.random_weights)
-        return build_engine(self._family, spec)
+        self._backend = load_backend(spec.model.path, weights=not spec.model.random_weights)
+        return self._backend.engine(spec)
 
     async def generate(self, request: Request) -> list[Trajectory]:
         async with self._bound.turn():
@@ -33,7 +32,7 @@ class Policy:
         if len(samples) != len(request.seeds):
             raise TrajectoryError(f"asked for {len(request.seeds)} samples, got {len(samples)}")
         for sample in samples:
-            sample.check_actions(self._family.cells, self._family.choices)
+            self._backend.check_sample(sample)
         return samples
 
     async def describe(self) -> Descriptor:

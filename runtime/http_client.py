@@ -29,6 +29,14 @@ class Reply:
     what: str
     status: int
     text: str = field(repr=False)
+    binary: bytes = field(default=b"", repr=False)
+    """The body of a msgpack reply, which has no `text`."""
+
+    def content(self) -> bytes:
+        """Raises `EngineError` unless the call succeeded."""
+        if self.status != 200:
+            self.json()
+        return self.binary
 
     def json(self) -> Any:
         """Raises `EngineError` unless the call succeeded."""
@@ -67,6 +75,8 @@ class Client:
                 allow_redirects=False,
                 **content,
             ) as response:
+                if response.content_type == "application/msgpack":
+                    return Reply(what, response.status, "", await response.read())
                 text = await response.text(errors="replace")
         except aiohttp.ClientError as error:
             raise UnreachableError(f"cannot reach {what}: {error}") from None

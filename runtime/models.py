@@ -1,5 +1,6 @@
 """Finds a model's files: in a local folder, or on the Hugging Face hub."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from runtime.errors import ModelError
@@ -7,15 +8,20 @@ from runtime.errors import ModelError
 DESCRIPTION_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 
 
-def model_folder(name: str, *, weights: bool = True) -> Path:
-    """Returns the folder of `name`, downloading what is missing. No code is ever fetched."""
+def model_folder(name: str, *, weights: bool = True, parts: Sequence[str] = ()) -> Path:
+    """Returns the folder of `name`, downloading what is missing. No code is ever fetched.
+
+    With `parts`, it downloads those subfolders instead of the top.
+    """
     if Path(name).is_dir():
         return Path(name)
     from huggingface_hub import errors, snapshot_download
 
     patterns = [*DESCRIPTION_FILES, "*.safetensors"] if weights else DESCRIPTION_FILES
+    wanted = [f"{part}/{pattern}" for part in parts for pattern in patterns] or patterns
+    unwanted = ["*.fp16*"] if parts else ["*/*"]
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=unwanted))
     except (errors.HFValidationError, errors.HfHubHTTPError, OSError) as error:
         reason = str(error).strip().splitlines()[0]
         raise ModelError(

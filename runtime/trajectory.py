@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from runtime.audio import Audio
 from runtime.errors import TrajectoryError
+from runtime.pictures import Image, Video
 
 Row = Mapping[str, Any]
 Ids = NDArray[np.int32]
@@ -49,15 +50,18 @@ class Output:
     text: str | None = None
     audio: Audio | None = None
     media: str | None = None
-    """Once stored, the audio is released, and this is its path in the run folder."""
+    """Once stored, the media is released, and this is its path in the run folder."""
+    image: Image | None = None
+    video: Video | None = None
+    """Its soundtrack is `audio` too."""
 
 
 @dataclass(frozen=True)
 class Trajectory:
-    """One sample of L steps. A step is a row of Q cells; text has one cell."""
+    """One sample of L steps. A step is a row of Q cells; a token or a latent is one cell."""
 
-    actions: Ids
-    """[L, Q]. Complete rows, forced cells included."""
+    actions: NDArray[Any]
+    """int32 [L, Q]: complete rows, forced cells included. Or float32 [L, ...]: latents."""
     mask: Mask
     """[L, Q]. The cells that the policy sampled."""
     logprobs: Floats
@@ -66,14 +70,18 @@ class Trajectory:
     """[L, 2]. The `Version` of the weights that sampled each row."""
     stop: Stop
     output: Output = Output()
+    context: Mapping[str, Floats] = field(default_factory=dict)
+    """What the steps depended on besides the prompt's tokens and each other. An array that
+    samples share is sent and stored once."""
 
     def __post_init__(self) -> None:
-        if self.actions.ndim != 2 or not self.actions.size:
+        is_latent = self.actions.dtype == np.float32 and self.actions.ndim > 2
+        if not (is_latent or self.actions.ndim == 2) or not self.actions.size:
             raise TrajectoryError(f"actions must be [steps, cells], not {list(self.actions.shape)}")
         steps = len(self.actions)
         for name, array, dtype, shape in (
-            ("actions", self.actions, np.int32, self.actions.shape),
-            ("mask", self.mask, np.bool_, self.actions.shape),
+            ("actions", self.actions, np.float32 if is_latent else np.int32, self.actions.shape),
+            ("mask", self.mask, np.bool_, (steps, 1) if is_latent else self.actions.shape),
             ("logprobs", self.logprobs, np.float32, (steps,)),
             ("versions", self.versions, np.int32, (steps, 2)),
         ):
@@ -82,7 +90,8 @@ class Trajectory:
                     f"{name} must be {np.dtype(dtype)} {list(shape)}, "
                     f"not {array.dtype} {list(array.shape)}"
                 )
-        if not (np.isfinite(self.logprobs) & (self.logprobs <= _ROUNDING)).all():
+        # A latent's is a density, which may exceed 1.
+        if not (np.isfinite(self.logprobs) & (is_latent | (self.logprobs <= _ROUNDING))).all():
             raise TrajectoryError("log-probabilities must be finite and at most 0")
 
     def __len__(self) -> int:

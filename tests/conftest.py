@@ -31,6 +31,13 @@ def model(models, kind):
 
 
 @pytest.fixture(scope="session")
+def pipelines(tmp_path_factory):
+    from tests.support.flow import write_pipelines
+
+    return write_pipelines(tmp_path_factory.mktemp("flow"))
+
+
+@pytest.fixture(scope="session")
 def cluster():
     """One private cluster for all tests: `antiphon.train` uses the one that is connected."""
     with placement.cluster.cluster():

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import antiphon
 from antiphon.prepare import fingerprints
+from runtime.backends import load_backend
 from runtime.errors import ModelError, RunFolderError, SettingsError
 from runtime.export import export
 from runtime.recipe import load_recipe
@@ -33,7 +34,7 @@ class Run:
         self.folder, self.weights = RunFolder(self.path), {}
         reference = Reference(model) if dtype == torch.float32 else None
         self.trees = trees_of(recorded_groups(model, reference)) if reference else []
-        with self.folder.claim(settings, fingerprints(settings, self.trainer.spec.family)):
+        with self.folder.claim(settings, fingerprints(settings, load_backend(settings.model.path))):
             for step in range(1, steps + 1):
                 if self.trees:
                     supervised_step(self.trainer, self.trees)

@@ -8,8 +8,8 @@ from antiphon.failures import explained
 from antiphon.prepare import fingerprints
 from antiphon.recipes import find_recipe
 from runtime.audio import Audio
+from runtime.backends import load_backend
 from runtime.errors import RunFolderError
-from runtime.families import load_family
 from runtime.recipe import load_recipe
 from runtime.storage.durable import begin_folder
 from runtime.storage.ledger import Ledger
@@ -106,7 +106,7 @@ def test_an_edited_reward_resumes_only_when_accepted_and_a_moved_one_freely(tmp_
         (tmp_path / name).write_text(source)
         recipe = write_recipe(tmp_path, models["llama"])
         settings = load_recipe(recipe, [f"rewards.0.function={tmp_path / name}:f", *overrides])
-        inputs = fingerprints(settings, load_family(settings.model.path))
+        inputs = fingerprints(settings, load_backend(settings.model.path))
         with RunFolder(settings.output).claim(settings, inputs):
             (settings.output / "ledger/step-000000").mkdir(parents=True, exist_ok=True)
 

@@ -14,8 +14,8 @@ from actors.trainer.world import World
 from runtime.config.run import Settings
 from runtime.storage.durable import begin_folder
 from runtime.storage.run_folder import RunFolder
+from runtime.training.base import Learner
 from runtime.training.grpo import GrpoStep
-from runtime.training.trainer import Trainer
 from runtime.trajectory import Group, Version
 
 # Ray Train takes one report every two seconds, and blocks a worker that sends more.
@@ -24,7 +24,7 @@ _REPORT_SECONDS = 5
 
 class Loop:
     def __init__(
-        self, world: World, trainer: Trainer, settings: Settings, job: Reinforcement
+        self, world: World, trainer: Learner, settings: Settings, job: Reinforcement
     ) -> None:
         self._world, self._trainer, self._settings = world, trainer, settings
         self._start, self._rollouts = job.start, job.rollouts

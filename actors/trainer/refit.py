@@ -1,7 +1,6 @@
 """The trainer's side of a refit, on all ranks together."""
 
 import dataclasses
-import math
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -19,7 +18,7 @@ from runtime.refit.outlets import Outlets
 from runtime.refit.protocol import Link, Route
 from runtime.refit.sender import Sender
 from runtime.refit.transports import describe_process
-from runtime.training.trainer import Trainer
+from runtime.training.base import Learner
 from runtime.trajectory import Version
 
 _ATTEMPTS = 3
@@ -27,12 +26,12 @@ _ATTEMPTS = 3
 
 class Refit:
     def __init__(
-        self, world: World, trainer: Trainer, weight_sync: Any, settings: RefitSettings
+        self, world: World, trainer: Learner, weight_sync: Any, settings: RefitSettings
     ) -> None:
         self._world, self._trainer, self._sync = world, trainer, weight_sync
         self._is_frozen = settings.transport == "none"
         spec = trainer.spec
-        sizes = [math.prod(weight.shape) * spec.dtype.itemsize for weight in spec.family.weights]
+        sizes = [tensor.nbytes for _, tensor in trainer.weights()]
         self._sender = Sender(sizes, int(settings.bucket_mb * 2**20), spec.device)
         own = describe_process(spec.device, spec.dtype, settings.cumem_mode)
         own = dataclasses.replace(own, address=ray.util.get_node_ip_address())

@@ -34,7 +34,7 @@ _Text = Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, int | f
 
 
 class EngineSettings(Section):
-    kind: Literal["embedded", "sglang", "sglang-omni"] = "embedded"
+    kind: Literal["embedded", "sglang", "sglang-omni", "sglang-diffusion"] = "embedded"
     """What generates the samples."""
     replicas: PositiveInt = 1
     """Copies of the engine. With `urls`, one for each."""
@@ -74,6 +74,10 @@ class EngineSettings(Section):
         if self.kind == "embedded":
             if self.urls or self.python or self.args or self.env:
                 raise ValueError("urls, python, args and env need kind sglang or sglang-omni")
+        elif self.kind == "sglang-diffusion" and (self.python or not self.urls):
+            raise ValueError(
+                "kind=sglang-diffusion needs the `urls` of running servers, not `python`"
+            )
         elif bool(self.urls) == bool(self.python):
             raise ValueError(
                 f"kind={self.kind} needs either `urls` of running servers, or the `python` of an "

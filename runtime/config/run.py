@@ -1,7 +1,7 @@
 """Every setting of a run. Each part of the runtime is given only its own section."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -13,6 +13,7 @@ from pydantic import (
 )
 
 from runtime.config.engine import EngineSettings, RefitSettings
+from runtime.config.flow import FLOW_DEFAULTS, FlowSettings
 from runtime.config.train import (
     CheckpointSettings,
     ObjectiveSettings,
@@ -120,6 +121,8 @@ class Settings(Section):
     accept_edited_rewards: bool = False
     """Resumes although a reward function's file has changed. Earlier scores stay as they are."""
     rollout: RolloutSettings = RolloutSettings()
+    flow: FlowSettings | None = None
+    """For image and video models. It also changes a few defaults of other sections."""
     engine: EngineSettings = EngineSettings()
     objective: ObjectiveSettings = ObjectiveSettings()
     train: TrainSettings = TrainSettings()
@@ -130,6 +133,17 @@ class Settings(Section):
     eval: EvalSettings = EvalSettings()
     placement: PlacementSettings = PlacementSettings()
     serve: ServeSettings = ServeSettings()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _flow_has_its_own_defaults(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or given.get("flow") is None:
+            return given
+        return given | {
+            key: defaults | section
+            for key, defaults in FLOW_DEFAULTS.items()
+            if isinstance(section := given.get(key, {}), dict)
+        }
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:

@@ -26,6 +26,8 @@ class ObjectiveSettings(Section):
     """The largest weight that corrects for the gap between sampler and trainer."""
     kl: NonNegativeFloat = 0.0
     """Weight of the KL penalty to the starting model. Without LoRA, it needs a frozen copy."""
+    std: Literal["group", "batch"] = "group"
+    """Whose deviation divides an advantage. With `batch`, training waits for the whole step."""
     average: Literal["step", "sample"] = "step"
     """Whether each step, or each sample, counts equally."""
     max_gap: PositiveFloat = 0.1
@@ -117,3 +119,5 @@ class CheckpointSettings(Section):
     """Steps between checkpoints. The last step always writes one."""
     keep: PositiveInt = 2
     """How many of the newest are kept."""
+    media_mb: PositiveFloat | None = None
+    """The most that training samples' media may fill. The oldest steps' is deleted first."""

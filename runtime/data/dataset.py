@@ -57,14 +57,19 @@ class Dataset:
         return int(np.diff(self.offsets).max())
 
 
-def load_prompts(
-    file: Path, family: "Family", rewards: Sequence[RewardSettings], max_length: int
-) -> Dataset:
+def checked_rows(file: Path, rewards: Sequence[RewardSettings]) -> dict[int, Row]:
     rows = read_rows(file)
     for line, row in rows.items():
         with at_line(file, line):
             for reward in rewards:
                 reward.check_row(row["prompt"], row)
+    return rows
+
+
+def load_prompts(
+    file: Path, family: "Family", rewards: Sequence[RewardSettings], max_length: int
+) -> Dataset:
+    rows = checked_rows(file, rewards)
     return _tokenize(file, rows, family, dict.fromkeys(rows, max_length), "rollout.max_length")
 
 

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from runtime.config.engine import KEY_VARIABLE, EngineSettings, RefitSettings
+from runtime.config.flow import FlowSettings
 from runtime.config.run import ModelSettings
+from runtime.config.train import LoraSettings
 from runtime.refit.protocol import Bucket, Descriptor, Link
 from runtime.trajectory import Prompt, Trajectory, Version
 
@@ -19,6 +21,7 @@ class Request:
     max_length: int
     temperature: float
     ignore_stop: bool = False
+    is_evaluation: bool = False
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,12 @@ class EngineSpec:
     replica: int = 0
     """Which of `settings.replicas` this is."""
     refit: RefitSettings = field(default_factory=RefitSettings)
+    flow: FlowSettings | None = None
+    lora: LoraSettings | None = None
+    seed: int = 0
+    """Of random weights, for an engine that builds the frozen model itself."""
+    sample_seconds: float = 1800
+    """How long a call to a server may block its thread."""
     admin_key: str | None = field(default_factory=lambda: os.environ.get(KEY_VARIABLE), repr=False)
     """Of attached servers. Read where the spec is made. It is no setting, so is never stored."""
 

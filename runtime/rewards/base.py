@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 from runtime.audio import Audio
-from runtime.trajectory import Row, Score
+from runtime.pictures import Image, Pixels, Video
+from runtime.trajectory import Output, Row, Score
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,21 @@ class Sample:
     """The whole data row, with its extra columns."""
     truncated: bool = False
     """Whether generation hit `rollout.max_length`."""
+    image: Image | None = None
+    video: Video | None = None
+    """Its soundtrack is `audio`."""
+
+    @classmethod
+    def of(cls, row: Row, made: Output, truncated: bool = False) -> Self:
+        return cls(row["prompt"], made.text, made.audio, row, truncated, made.image, made.video)
+
+    def frames(self, count: int | None = None) -> Pixels:
+        """uint8 [frames, height, width, 3]: the image, or `count` of the video's frames, or all."""
+        if self.video:
+            return self.video.frames(count)
+        if self.image:
+            return self.image.pixels()[None]
+        raise ValueError("the sample has neither an image nor a video")
 
 
 class Reward(Protocol):

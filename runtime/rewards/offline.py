@@ -10,15 +10,17 @@ from runtime.audio import Audio
 from runtime.config.run import Settings
 from runtime.data.rows import at_line, read_rows
 from runtime.errors import DataError, SettingsError
+from runtime.pictures import Image, Video
 from runtime.rewards.base import Reward, Sample
 from runtime.rewards.combine import combine
-from runtime.trajectory import Row, Score
+from runtime.trajectory import Output, Row, Score
 
 _ROWS_AT_ONCE = 64
+_MEDIA: dict[str, Any] = {"audio": Audio, "image": Image, "video": Video}
 
 
 def score_file(settings: Settings, file: Path) -> Iterator[dict[str, Any]]:
-    """Every row is checked before a model loads. Audio paths are relative to the file."""
+    """Every row is checked before a model loads. Media paths are relative to the file."""
     if not settings.rewards:
         raise SettingsError("rewards: the recipe has none")
     rows = read_rows(file)
@@ -43,20 +45,22 @@ def score_file(settings: Settings, file: Path) -> Iterator[dict[str, Any]]:
 
 
 def _check(row: Row, needs: set[str | None], folder: Path) -> None:
-    if not {"completion", "audio"} & row.keys():
-        raise DataError("the row needs a `completion` or an `audio` path")
+    if not {"completion", *_MEDIA} & row.keys():
+        raise DataError("the row needs a `completion`, or an `audio`, `image` or `video` path")
     if ("text" in needs or "completion" in row) and not isinstance(row.get("completion"), str):
         raise DataError("the row needs a `completion` text")
-    if "audio" in needs or "audio" in row:
-        if not isinstance(row.get("audio"), str):
-            raise DataError("the row needs an `audio` path")
-        if not (folder / row["audio"]).is_file():
-            raise DataError(f"there is no file {folder / row['audio']}")
+    if "frames" in needs and not {"image", "video"} & row.keys():
+        raise DataError("the row needs an `image` or a `video` path")
+    for key in _MEDIA.keys() & {*needs, *row}:
+        if not isinstance(row.get(key), str):
+            raise DataError(f"the row needs {'a' if key == 'video' else 'an'} `{key}` path")
+        if not (folder / row[key]).is_file():
+            raise DataError(f"there is no file {folder / row[key]}")
 
 
 def _sample(row: Row, folder: Path) -> Sample:
-    audio = Audio((folder / row["audio"]).read_bytes()) if "audio" in row else None
-    return Sample(row["prompt"], row.get("completion"), audio, row)
+    media = {k: kind((folder / row[k]).read_bytes()) for k, kind in _MEDIA.items() if k in row}
+    return Sample.of(row, Output(row.get("completion"), **media))
 
 
 async def _score(rewards: Sequence[Reward], samples: list[Sample]) -> list[list[Score]]:

@@ -30,7 +30,7 @@ from runtime.trajectory import Row
 
 
 class _Common(Section):
-    needs: ClassVar[Literal["text", "audio"] | None] = None
+    needs: ClassVar[Literal["text", "audio", "frames"] | None] = None
     """What the policy must produce for this reward."""
     uses_model: ClassVar[bool] = False
 
@@ -59,6 +59,16 @@ class _Common(Section):
         """With `deterministic`, a group's scores never depend on the other groups."""
 
 
+def _require_model(reward: str, model: str, wanted: str, title: str) -> None:
+    try:
+        config = (model_folder(model, weights=False) / "config.json").read_text()
+        model_type = json.loads(config).get("model_type")
+    except (OSError, ValueError) as error:
+        raise RewardError(f"cannot load the reward '{reward}': {error}") from None
+    if model_type != wanted:
+        raise RewardError(f"the reward '{reward}' needs {title}, but '{model}' is a {model_type}")
+
+
 class WhisperSettings(_Common):
     """One minus the error rate of Whisper's transcript against the prompt."""
 
@@ -84,15 +94,7 @@ class WhisperSettings(_Common):
         Script.of_row(prompt, row, self.language)
 
     def check(self) -> None:
-        try:
-            config = (model_folder(self.model, weights=False) / "config.json").read_text()
-            model_type = json.loads(config).get("model_type")
-        except (OSError, ValueError) as error:
-            raise RewardError(f"cannot load the reward '{self.name}': {error}") from None
-        if model_type != "whisper":
-            raise RewardError(
-                f"the reward '{self.name}' needs Whisper, but '{self.model}' is a {model_type}"
-            )
+        _require_model(self.name, self.model, "whisper", "Whisper")
 
     def download(self) -> None:
         model_folder(self.model, weights=not self.random_weights)
@@ -137,6 +139,35 @@ class Qwen3AsrSettings(_Common):
         return AsrReward(recogniser, self.language, self.timeout)
 
 
+class PickScoreSettings(_Common):
+    """How much people would prefer the image, or the video's frames, for the prompt."""
+
+    needs = "frames"
+    uses_model = True
+
+    kind: Literal["pickscore"] = "pickscore"
+    name: str = "pickscore"
+    model: str = "yuvalkirstain/PickScore_v1"
+    """A CLIP model's folder, or its name on the hub."""
+    frames: PositiveInt = 8
+    """How many of a video's are scored, evenly spread."""
+    batch_size: PositiveInt = 64
+    """Frames in one forward pass."""
+
+    def check(self) -> None:
+        _require_model(self.name, self.model, "clip", "CLIP")
+
+    def download(self) -> None:
+        model_folder(self.model)
+
+    def build(self, device: str, deterministic: bool) -> Reward:
+        from runtime.rewards.pickscore import PickScore, PickScoreReward
+
+        model = PickScore(self.model, device, self.batch_size)
+        batcher = Batcher(model, 1 if deterministic else self.batch_size)
+        return PickScoreReward(batcher, self.frames, self.timeout)
+
+
 class PythonSettings(_Common):
     """Your own function, sync or async, from one `Sample` to a number."""
 
@@ -176,6 +207,6 @@ class ExactMatchSettings(_Common):
 
 
 RewardSettings = Annotated[
-    WhisperSettings | Qwen3AsrSettings | PythonSettings | ExactMatchSettings,
+    WhisperSettings | Qwen3AsrSettings | PickScoreSettings | PythonSettings | ExactMatchSettings,
     Field(discriminator="kind"),
 ]

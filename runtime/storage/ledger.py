@@ -28,13 +28,16 @@ def step_folders(parent: Path) -> dict[int, Path]:
 
 
 def store_media(output: Path, stem: str, samples: Sequence[Trajectory]) -> tuple[Trajectory, ...]:
-    """Writes the samples' audio under `output`, and returns them with its path in its place."""
+    """Writes the samples' media under `output`, and returns them with its path in its place."""
     stored = []
     for index, sample in enumerate(samples):
-        if sample.output.audio is not None:
-            path = f"{stem}-{index}.wav"
-            write_file(output / path, sample.output.audio.data)
-            sample = dataclasses.replace(sample, output=Output(sample.output.text, media=path))
+        made = sample.output
+        kinds = {"mp4": made.video, "png": made.image, "wav": made.audio}
+        if suffix := next((suffix for suffix, media in kinds.items() if media), None):
+            path, media = f"{stem}-{index}.{suffix}", kinds[suffix]
+            assert media
+            write_file(output / path, media.data)
+            sample = dataclasses.replace(sample, output=Output(made.text, media=path))
         stored.append(sample)
     return tuple(stored)
 
@@ -42,6 +45,7 @@ def store_media(output: Path, stem: str, samples: Sequence[Trajectory]) -> tuple
 class Ledger:
     def __init__(self, output: Path) -> None:
         self._output, self._folder = output, output / "ledger"
+        self._media_sizes: dict[Path, int] = {}
 
     @property
     def is_empty(self) -> bool:
@@ -52,11 +56,15 @@ class Ledger:
         stem = f"media/{step_name(group.step)}/{group.slot}"
         samples = store_media(self._output, stem, group.samples)
         arrays = {name: np.concatenate([getattr(s, name) for s in samples]) for name in _ARRAYS}
+        distinct = {id(array): array for s in samples for array in s.context.values()}
+        places = {key: f"context/{place}" for place, key in enumerate(distinct)}
+        arrays |= {places[key]: np.ascontiguousarray(array) for key, array in distinct.items()}
         record = {
             "format": FORMAT,
             "prompt": group.prompt.id,
             "samples": [
                 {"steps": len(s), "stop": s.stop, "text": s.output.text, "media": s.output.media}
+                | ({"context": {k: places[id(a)] for k, a in s.context.items()}} if places else {})
                 for s in samples
             ],
             "scores": [dataclasses.asdict(score) for score in group.scores],
@@ -76,13 +84,18 @@ class Ledger:
                     raise RunFolderError(f"{file} was written by a newer version of Antiphon")
                 cuts = np.cumsum([sample["steps"] for sample in record["samples"]])[:-1]
                 arrays = [np.split(stored.get_tensor(name), cuts) for name in _ARRAYS]
+                rest = {name: stored.get_tensor(name) for name in {*stored.keys()} - {*_ARRAYS}}
+                contexts = [
+                    {key: rest[place] for key, place in sample.get("context", {}).items()}
+                    for sample in record["samples"]
+                ]
         except (SafetensorError, ValueError, KeyError) as error:
             raise RunFolderError(
                 f"{file} is damaged ({error}). Delete it, and its prompt is sampled again."
             ) from None
         samples = tuple(
-            Trajectory(a, m, lp, v, Stop(s["stop"]), Output(s["text"], media=s["media"]))
-            for a, m, lp, v, s in zip(*arrays, record["samples"], strict=True)
+            Trajectory(a, m, lp, v, Stop(s["stop"]), Output(s["text"], media=s["media"]), c)
+            for a, m, lp, v, s, c in zip(*arrays, record["samples"], contexts, strict=True)
         )
         scores = tuple(Score(**score) for score in record["scores"])
         return Group(step, slot, prompts(record["prompt"]), samples, scores)
@@ -108,6 +121,16 @@ class Ledger:
         for earlier, folder in step_folders(self._folder).items():
             if earlier < step:
                 shutil.rmtree(folder)
+
+    def trim_media(self, step: int, megabytes: float) -> None:
+        """Keeps as many of the newest steps' media as fit. Steps after `step` are in flight."""
+        room = megabytes * 2**20
+        for at, folder in reversed(step_folders(self._output / "media").items()):
+            if at <= step:
+                if folder not in self._media_sizes:
+                    self._media_sizes[folder] = sum(f.stat().st_size for f in folder.iterdir())
+                if (room := room - self._media_sizes[folder]) < 0:
+                    shutil.rmtree(folder)
 
     def _file(self, step: int, slot: int) -> Path:
         return self._folder / step_name(step) / f"{slot}.group"

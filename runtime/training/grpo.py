@@ -1,7 +1,7 @@
 """One GRPO step on a trainer: learn from groups as they arrive, then update."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,31 +9,28 @@ from torch import Tensor
 
 from runtime.config.train import ObjectiveSettings
 from runtime.objective import advantages, step_losses
+from runtime.training.base import Learner, MicroBatch, Scored
 from runtime.training.health import Health
-from runtime.training.packing import Branch, Pack, Tree
-from runtime.training.trainer import Trainer
-from runtime.trajectory import Floats, Group
+from runtime.training.packing import Tree
+from runtime.trajectory import Group
 
-
-@dataclass(frozen=True)
-class _Scored(Branch):
-    columns: Floats
-    """[L, 5]: sampler log-probability, advantage, weight in the loss, cells, staleness."""
+_Standardise = Callable[[Sequence[float | None]], list[float | None]]
 
 
 class GrpoStep:
     def __init__(
-        self, trainer: Trainer, settings: ObjectiveSettings, temperature: float, updates: int
+        self, trainer: Learner, settings: ObjectiveSettings, temperature: float, updates: int
     ) -> None:
         self._trainer, self._settings = trainer, settings
         self._temperature, self._updates = temperature, updates
+        self._needs_batch = updates > 1 or settings.std == "batch"
         self._held: list[Group] = []
         self._count = 0.0
         self._health = Health(settings)
 
     def learn(self, groups: Sequence[Group]) -> None:
-        """With one update, adds the groups' gradient now. Several updates need the whole batch."""
-        if self._updates > 1:
+        """With one update, adds the groups' gradient now. Else it waits for the whole batch."""
+        if self._needs_batch:
             self._held += groups
         else:
             packs, count = self._pack(groups)
@@ -43,7 +40,7 @@ class GrpoStep:
     def finish(self) -> dict[str, float]:
         """Updates the weights, and returns the step's metrics."""
         lr = self._trainer.lr
-        if self._updates == 1:
+        if not self._needs_batch:
             norms = [self._update(self._count)]
         else:
             self._held.sort(key=lambda group: group.slot)
@@ -63,15 +60,21 @@ class GrpoStep:
         self._health.check()
         return self._trainer.update(count) if count else 0.0
 
-    def _pack(self, groups: Sequence[Group]) -> tuple[list[Pack[_Scored]], float]:
+    def _pack(self, groups: Sequence[Group]) -> tuple[Sequence[MicroBatch], float]:
         """Returns this rank's micro-batches, and what all ranks' steps weigh together."""
-        trees = [Tree(g.prompt.tokens, self._branches(g), g.prompt.codes) for g in groups]
+        standardise: _Standardise = advantages
+        if self._settings.std == "batch":
+            batch = [score.reward for group in self._held for score in group.scores]
+            standardise = partial(advantages, batch=batch)
+        trees = [
+            Tree(g.prompt.tokens, self._branches(g, standardise), g.prompt.codes) for g in groups
+        ]
         count = sum(b.columns[:, 2].sum(dtype=float) for tree in trees for b in tree.branches)
         return self._trainer.pack(trees), count
 
-    def _branches(self, group: Group) -> list[_Scored]:
+    def _branches(self, group: Group, standardise: _Standardise) -> list[Scored]:
         branches = []
-        of_group = advantages([score.reward for score in group.scores])
+        of_group = standardise([score.reward for score in group.scores])
         for sample, advantage in zip(group.samples, of_group, strict=True):
             cells = sample.mask.sum(axis=1)
             if advantage is None or not cells.any():
@@ -79,15 +82,16 @@ class GrpoStep:
             weight = (cells > 0) / ((cells > 0).sum() if self._settings.average == "sample" else 1)
             staleness = group.step - sample.versions[:, 1]
             columns = np.broadcast_arrays(sample.logprobs, advantage, weight, cells, staleness)
-            branches.append(_Scored(sample.actions, sample.mask, np.stack(columns, 1, dtype="f4")))
+            table = np.stack(columns, 1, dtype="f4")
+            branches.append(Scored(sample.actions, sample.mask, table, sample.context))
         return branches
 
-    def _accumulate(self, packs: Sequence[Pack[_Scored]], old: Sequence[Tensor] | None) -> None:
+    def _accumulate(self, packs: Sequence[MicroBatch], old: Sequence[Tensor] | None) -> None:
         reference = None
-        if self._settings.kl:
+        if self._settings.kl and not self._trainer.has_exact_kl:
             reference = self._trainer.logprobs(packs, self._temperature, reference=True)
 
-        def loss(index: int, logprobs: Tensor) -> Tensor:
+        def loss(index: int, logprobs: Tensor, exact_kl: Tensor | None = None) -> Tensor:
             rows = np.concatenate([_NO_STEPS, *(b.columns for b in packs[index].branches)])
             columns = torch.from_numpy(rows).to(logprobs.device, non_blocking=True)
             sampler, advantage, weight, cells, staleness = columns.T
@@ -99,6 +103,7 @@ class GrpoStep:
                 sampler=sampler,
                 reference=None if reference is None else reference[index],
                 advantage=advantage,
+                exact_kl=exact_kl,
             )
             self._health.record(losses, weight, before, sampler, cells, staleness)
             return torch.dot(losses.loss, weight)

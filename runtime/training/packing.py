@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +17,7 @@ Indices = NDArray[np.int64]
 class Branch:
     """One continuation of a prompt: [L, Q] actions and which of their cells are trained."""
 
-    actions: Ids
+    actions: NDArray[Any]
     mask: Mask
 
 

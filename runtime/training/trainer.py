@@ -1,6 +1,5 @@
 """One rank of the megatron-core trainer: its model, DDP, Adam, scheduler and checkpoints."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,9 +20,9 @@ from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
 from torch import Tensor
 
 from runtime.config.train import LoraSettings, OptimizerSettings, ParallelSettings
-from runtime.errors import TrainingError
 from runtime.families.base import Family
 from runtime.families.checkpoint import WeightSource
+from runtime.training.base import clipping
 from runtime.training.cpu import adapt_megatron, passing_for_cuda
 from runtime.training.lora import Lora
 from runtime.training.model import PolicyModel
@@ -77,6 +76,8 @@ class Trainer:
     `accumulate` adds up sums, so it can run any number of times as groups arrive. Gradients are
     reduced and divided once, in `update`, which makes the result independent of the split.
     """
+
+    has_exact_kl = False
 
     def __init__(
         self,
@@ -159,13 +160,8 @@ class Trainer:
         """Applies the reduced gradient, divided by `count`. Returns its norm before clipping."""
         self._optimizer.prepare_grads()
         norm = float(self._optimizer.get_grad_norm()) / count
-        if not math.isfinite(norm):
-            raise TrainingError(
-                f"the gradient's norm is {norm}, so it was not applied. Lower train.lr, or check "
-                "the starting weights."
-            )
-        clipping = self._max_grad_norm / max(norm, self._max_grad_norm)
-        self._parallel.scale_gradients(torch.tensor(clipping / count, dtype=torch.float32))
+        factor = clipping(norm, self._max_grad_norm) / count
+        self._parallel.scale_gradients(torch.tensor(factor, dtype=torch.float32))
         self._optimizer.step_with_ready_grads()
         self._optimizer.zero_grad()
         self._parallel.zero_grad_buffer()

@@ -1,44 +1,30 @@
 """Continuous batching: groups join between decoding steps, and samples leave as they end."""
 
 from collections import deque
-from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
-from runtime.engines.base import Request
 from runtime.engines.embedded.batch import Batch, Column, State, Table
 from runtime.engines.embedded.sampling import random_stream
 from runtime.engines.embedded.slots import Slots
+from runtime.engines.threaded import Job
 from runtime.errors import EngineError
 from runtime.trajectory import Stop, Trajectory, Version, versions_of
 
 
 @dataclass(eq=False)
-class Job:
-    """One group, from its arrival to its last sample."""
-
-    request: Request
-    result: Future[list[Trajectory]] = field(default_factory=Future)
+class _Job(Job):
     start: int = 0
-    done: dict[int, Trajectory] = field(default_factory=dict)
 
     @property
     def slots(self) -> int:
         return len(self.request.prompt.tokens) + len(self.request.seeds) * self.request.max_length
 
-    def settle(self, error: BaseException | None = None) -> None:
-        with suppress(InvalidStateError):  # The caller has cancelled.
-            if error is None:
-                self.result.set_result([self.done[index] for index in sorted(self.done)])
-            else:
-                self.result.set_exception(error)
-
 
 @dataclass(frozen=True)
 class _Sample:
-    job: Job
+    job: _Job
     index: int
     versions: list[tuple[int, Version]]
     """From which step on each version sampled."""
@@ -51,7 +37,7 @@ class Scheduler:
         self._batch, self._rows, self._size, self._cells = batch, rows, slots, cells
         self._alone = alone
         self._slots = Slots(slots)
-        self._waiting: deque[Job] = deque()
+        self._waiting: deque[_Job] = deque()
         self._samples: list[_Sample] = []
         self._table: Table = np.zeros((0, len(Column)), np.int64)
         self._loaded = False
@@ -61,7 +47,8 @@ class Scheduler:
     def has_work(self) -> bool:
         return bool(self._samples or self._waiting)
 
-    def add(self, job: Job) -> None:
+    def add(self, arrival: Job) -> None:
+        job = _Job(arrival.request, arrival.result)
         if job.slots >= self._size or len(job.request.seeds) > self._rows:
             job.settle(
                 EngineError(
@@ -117,7 +104,7 @@ class Scheduler:
             self._table = np.concatenate([self._table, self._batch.begin(np.concatenate(tables))])
             self._loaded = False
 
-    def _place(self, job: Job) -> Table:
+    def _place(self, job: _Job) -> Table:
         request, tokens = job.request, job.request.prompt.tokens
         streams = [random_stream(seed, request.max_length, self._cells) for seed in request.seeds]
         self._batch.write_prompt(job.start, request.prompt, np.concatenate(streams))

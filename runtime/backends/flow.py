@@ -1,0 +1,175 @@
+"""Image and video models, which diffusers and peft train through a LoRA adapter."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+
+from runtime.config.run import Settings
+from runtime.data.dataset import Dataset, checked_rows
+from runtime.data.rows import at_line
+from runtime.devices import claim_device
+from runtime.engines.base import Engine, EngineSpec
+from runtime.errors import DataError, ModelError, SettingsError, TrajectoryError
+from runtime.families.flow import loading
+from runtime.families.flow.base import LATENTS, FlowFamily
+from runtime.families.flow.denoiser import FlowSpec
+from runtime.storage.run_folder import fingerprint
+from runtime.training.flow.adapter import WEIGHTS_FILE, read_tensors
+from runtime.training.flow.trainer import FlowTrainer
+from runtime.trajectory import Trajectory
+
+if TYPE_CHECKING:
+    from runtime.export import Export
+
+_NO_WARM_START = "sft: a flow model has no supervised warm start"
+
+
+class FlowBackend:
+    def __init__(self, family: FlowFamily) -> None:
+        self.family, self.makes = family, family.makes
+
+    def files(self, *, weights: bool) -> list[Path]:
+        suffixes = (".json", ".safetensors") if weights else (".json",)
+        found = (
+            file for part in self.family.parts for file in (self.family.folder / part).glob("*")
+        )
+        return sorted(file for file in found if file.suffix in suffixes)
+
+    def identity(self, settings: Settings) -> str:
+        is_random = settings.model.random_weights
+        base = fingerprint(*self.files(weights=not is_random))
+        return repr(
+            (base, settings.seed if is_random else None, settings.flow, settings.train.lora)
+        )
+
+    def check(self, settings: Settings, *, stored: bool) -> None:
+        flow, layout, name = settings.flow, settings.train.parallel, settings.model.path
+        if flow is None:
+            raise SettingsError(f"{name} is a flow model, so the recipe needs a `flow` section")
+        for is_wrong, message in (
+            (settings.sft, _NO_WARM_START),
+            (not settings.train.lora, "train.lora: a flow model is trained only through LoRA"),
+            (
+                layout.ranks != layout.data,
+                "train.parallel: a flow model takes only `data`; to split it, add flow.shard=true",
+            ),
+            (
+                settings.engine.kind not in ("embedded", "sglang-diffusion"),
+                f"engine.kind={settings.engine.kind} runs no flow model; use sglang-diffusion",
+            ),
+            (
+                settings.rollout.temperature != 1,
+                "rollout.temperature has no meaning for a flow model; set flow.noise instead",
+            ),
+            (
+                flow.transition == "cps" and flow.window[1] == flow.steps,
+                f"flow.window holds the last step, where cps adds no noise and is singular. End it "
+                f"at {flow.steps - 1}.",
+            ),
+            (
+                flow.take_turns
+                and (
+                    flow.shard
+                    or settings.rollout.max_staleness
+                    or settings.objective.std != "batch"
+                ),
+                "flow.take_turns needs rollout.max_staleness=0 and objective.std=batch, so that "
+                "sampling and training never overlap, and flow.shard=false",
+            ),
+            (
+                flow.take_turns and settings.engine.is_attached,
+                "flow.take_turns needs the embedded engine",
+            ),
+        ):
+            if is_wrong:
+                raise SettingsError(message)
+        self.family.check(flow)
+        if settings.engine.is_attached:
+            self._check_served(settings)
+        if stored and not any((self.family.folder / "transformer").glob("*.safetensors")):
+            raise ModelError(f"{name} has no transformer/*.safetensors")
+
+    def describe(self, settings: Settings, longest_prompt: int, device: str) -> dict[str, Any]:
+        assert settings.flow
+        model = loading.empty_model(self.family.folder / "transformer")
+        return {
+            "parameters": model.num_parameters(),
+            "latent_shape": self.family.shapes(settings.flow)[LATENTS],
+            "latent_tokens": self.family.tokens(settings.flow),
+        }
+
+    def prompts(self, file: Path, settings: Settings) -> Dataset:
+        """They have no tokens: the engine encodes each, and the trainer is given the result."""
+        rows = checked_rows(file, settings.rewards)
+        for line, row in rows.items():
+            with at_line(file, line):
+                if not isinstance(row["prompt"], str):
+                    raise DataError("a flow model's prompt is a text, not a chat")
+        offsets = np.zeros(len(rows) + 1, np.int64)
+        return Dataset(list(rows.values()), np.zeros(0, np.int32), offsets, {})
+
+    def demonstrations(self, file: Path) -> NoReturn:
+        raise SettingsError(_NO_WARM_START)
+
+    def complete(self, datasets: list[Dataset], settings: Settings) -> None:
+        pass
+
+    def engine(self, spec: EngineSpec) -> Engine:
+        from runtime.engines.flow.embedded import FlowEngine
+        from runtime.engines.flow.server import DiffusionServerEngine
+
+        assert spec.flow and spec.lora
+        is_served = spec.settings.is_attached
+        device = torch.device(spec.device)
+        if not is_served:
+            device = claim_device(spec.device, deterministic=spec.deterministic)
+        flow = FlowSpec(self.family, spec.model, spec.flow, spec.lora, spec.seed, device)
+        return DiffusionServerEngine(flow, spec) if is_served else FlowEngine(flow, spec)
+
+    def check_sample(self, sample: Trajectory) -> None:
+        if not np.isfinite(sample.actions).all():
+            raise TrajectoryError("a latent is not finite. Lower train.lr or flow.noise.")
+
+    def join(self, settings: Settings, device: torch.device, timeout: float) -> None:
+        pass
+
+    def supervised_trainer(self, settings: Settings, device: torch.device) -> NoReturn:
+        raise SettingsError(_NO_WARM_START)
+
+    def trainer(self, settings: Settings, device: torch.device) -> FlowTrainer:
+        train = settings.train
+        assert settings.flow and train.lora
+        spec = FlowSpec(
+            self.family, settings.model, settings.flow, train.lora, settings.seed, device
+        )
+        return FlowTrainer(spec, train, settings.steps, keep_reference=settings.objective.kl > 0)
+
+    def export(self, export: "Export", folder: Path) -> None:
+        """Always the adapter, in diffusers' format."""
+        if export.standalone:
+            raise SettingsError(f"standalone: {self.family.folder} has no text model")
+        lora = export.settings.train.lora
+        assert lora
+        stored = read_tensors(export.run.checkpoint(export.step) / WEIGHTS_FILE)
+        tensors = {f"transformer.{name}": f for name, f in loading.scaled(stored, lora).items()}
+        save_file(tensors, folder / "pytorch_lora_weights.safetensors", metadata={"format": "pt"})
+
+    def _check_served(self, settings: Settings) -> None:
+        assert settings.flow
+        self.family.served_request(settings.flow)
+        if settings.model.random_weights:
+            raise SettingsError(
+                "model.random_weights: a server keeps the base model that it loaded"
+            )
+        if any(reward.needs == "audio" for reward in settings.rewards):
+            raise SettingsError(
+                "sglang-diffusion returns no sound to reward; use the embedded engine"
+            )
+        if settings.rollout.max_staleness and self.family.unreturned_noise(settings.flow, 0):
+            raise SettingsError(
+                "sglang-diffusion does not return this model's audio, and only the weights that "
+                "sampled can replay it. Set rollout.max_staleness=0."
+            )

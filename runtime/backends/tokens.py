@@ -1,0 +1,120 @@
+"""Text and speech models, which megatron-core trains."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from runtime.config.run import Settings
+from runtime.data.dataset import Dataset, load_demonstrations, load_prompts
+from runtime.data.voices import ClonesVoices
+from runtime.devices import compute_dtype
+from runtime.engines import build_engine
+from runtime.engines.base import Engine, EngineSpec
+from runtime.errors import SettingsError
+from runtime.families import checkpoint
+from runtime.families.base import Family
+from runtime.storage.run_folder import RunFolder, fingerprint
+from runtime.training.layout import check_layout
+from runtime.trajectory import Ids, Trajectory
+
+if TYPE_CHECKING:
+    from runtime.export import Export
+    from runtime.training.trainer import Trainer, TrainerSpec
+
+
+class TokenBackend:
+    """megatron-core takes seconds to import, so only a trainer worker does."""
+
+    def __init__(self, family: Family) -> None:
+        self.family, self.makes = family, (family.makes,)
+
+    def files(self, *, weights: bool) -> list[Path]:
+        return checkpoint.model_files(self.family, weights=weights)
+
+    def identity(self, settings: Settings) -> str:
+        return fingerprint(*self.files(weights=False))
+
+    def check(self, settings: Settings, *, stored: bool) -> None:
+        if settings.flow:
+            raise SettingsError(f"flow: {settings.model.path} is no flow model; remove the section")
+        if settings.engine.kind == "sglang-diffusion":
+            raise SettingsError("engine.kind=sglang-diffusion runs only flow models")
+        check_layout(self.family.backbone, settings.train.parallel)
+        if stored:
+            checkpoint.stored_weights(self.family, self.family.folder)
+
+    def describe(self, settings: Settings, longest_prompt: int, device: str) -> dict[str, Any]:
+        from runtime.memory import estimate_memory
+
+        report: dict[str, Any] = {"parameters": checkpoint.parameter_count(self.family)}
+        if device == "cuda":
+            gib = settings.placement.gpu_gib
+            memory = estimate_memory(settings, self.family, longest_prompt, gib)
+            report["memory"] = {"gpu_gib": gib, **memory.describe()}
+        return report
+
+    def prompts(self, file: Path, settings: Settings) -> Dataset:
+        return load_prompts(file, self.family, settings.rewards, settings.rollout.max_length)
+
+    def demonstrations(self, file: Path) -> tuple[Dataset, list[Ids]]:
+        return load_demonstrations(file, self.family)
+
+    def complete(self, datasets: list[Dataset], settings: Settings) -> None:
+        voiced = [data for data in datasets if data.voices]
+        if voiced and isinstance(self.family, ClonesVoices):
+            encode = self.family.voice_encoder(random_weights=settings.model.random_weights)
+            for data in voiced:
+                data.encode_voices(encode)
+
+    def engine(self, spec: EngineSpec) -> Engine:
+        return build_engine(self.family, spec)
+
+    def check_sample(self, sample: Trajectory) -> None:
+        sample.check_actions(self.family.cells, self.family.choices)
+
+    def join(self, settings: Settings, device: torch.device, timeout: float) -> None:
+        from runtime.training.trainer import start_megatron
+
+        start_megatron(device, settings.train.parallel, timeout)
+
+    def supervised_trainer(self, settings: Settings, device: torch.device) -> "Trainer":
+        from runtime.training.trainer import Trainer
+
+        assert settings.sft
+        start = self._base(settings, device)
+        return Trainer(self._spec(settings, device), start, settings.sft, settings.sft.steps)
+
+    def trainer(self, settings: Settings, device: torch.device) -> "Trainer":
+        from runtime.training.trainer import Trainer
+
+        warm_start = RunFolder(settings.output).warm_start
+        return Trainer(
+            self._spec(settings, device),
+            checkpoint.stored_weights(self.family, warm_start)
+            if settings.sft
+            else self._base(settings, device),
+            settings.train,
+            settings.steps,
+            keep_reference=settings.objective.kl > 0,
+            lora=settings.train.lora,
+        )
+
+    def export(self, export: "Export", folder: Path) -> None:
+        from runtime.backends.token_export import write_export
+
+        write_export(self.family, export, folder)
+
+    def _base(self, settings: Settings, device: torch.device) -> checkpoint.WeightSource:
+        if settings.model.random_weights:
+            # A resume draws a frozen base again, maybe on another device, whose generator differs.
+            is_frozen = settings.train.lora or settings.objective.kl
+            place = torch.device("cpu") if is_frozen else device
+            return checkpoint.random_weights(settings.seed, place)
+        return checkpoint.stored_weights(self.family, self.family.folder)
+
+    def _spec(self, settings: Settings, device: torch.device) -> "TrainerSpec":
+        from runtime.training.trainer import TrainerSpec
+
+        train, dtype = settings.train, compute_dtype(settings.model, device.type)
+        return TrainerSpec(self.family, device, dtype, train.tokens_per_microbatch, train.recompute)

@@ -1,0 +1,157 @@
+"""An attached sglang-diffusion server, behind the `Engine` interface.
+
+The replica holds a verified copy of the adapter, and hands it to the server whole. One thread makes
+one call at a time. So a refit never overlaps a sample, which matters because the server knows of no
+versions. Only one reply, of up to gigabytes, is ever in memory, and it is parsed off the event
+loop. Nothing polls the server's health while it works, since a busy one does not answer.
+"""
+
+import asyncio
+import base64
+import dataclasses
+import pickle
+import re
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+
+from runtime.engines.base import EngineSpec, Request
+from runtime.engines.flow.queue import GroupQueue, Paced
+from runtime.engines.flow.replies import evaluation_of, trajectory_of, unpack
+from runtime.engines.flow.sampling import draw_window
+from runtime.engines.threaded import ThreadedEngine
+from runtime.errors import EngineError, RefitError, ReplicaLostError, TrajectoryError
+from runtime.families.flow import loading
+from runtime.families.flow.denoiser import FlowSpec
+from runtime.http_client import Client, Reply, UnreachableError
+from runtime.trajectory import Floats, Trajectory, Version
+
+_FIRST_CONTACT_SECONDS, _POLL_SECONDS = 3, 0.25
+_APPLIED = re.compile(r"Updated (\d+) LoRA layers .* \(skipped (\d+) unknown layers\)")
+
+
+class DiffusionServerEngine(ThreadedEngine):
+    def __init__(self, flow: FlowSpec, spec: EngineSpec) -> None:
+        server = _Server(flow, spec)
+        cpu = torch.device("cpu")
+        super().__init__(_Queue(server), server.adapter, cpu, flow.dtype, spec.refit)
+
+
+class _Queue(GroupQueue):
+    def __init__(self, server: "_Server") -> None:
+        super().__init__(server.sample)
+        self._server = server
+
+    def use(self, version: Version) -> None:
+        try:
+            self._server.send_adapter()
+        except UnreachableError as error:
+            raise ReplicaLostError(str(error)) from None
+        except EngineError as error:
+            raise RefitError(str(error)) from None
+        super().use(version)
+
+
+class _Server:
+    def __init__(self, flow: FlowSpec, spec: EngineSpec) -> None:
+        self._family, self._flow, self._lora, self._spec = flow.family, flow.flow, flow.lora, spec
+        self._client = Client(spec.settings.urls[spec.replica], spec.admin_key)
+        factors = loading.empty_adapter(flow.family.folder, flow.family.adapted, flow.lora)
+        self.adapter = {n: torch.zeros(f.shape, dtype=flow.dtype) for n, f in factors.items()}
+        self._has_answered = self._has_adapter = False
+
+    def send_adapter(self) -> None:
+        """In one request: each replaces the whole adapter, and switches other layers off."""
+        self._has_adapter = False
+        self._wait_until_up()
+        tensors = self._family.served_adapter(loading.scaled(self.adapter, self._lora))
+        body = {
+            "serialized_named_tensors": [
+                base64.b64encode(pickle.dumps([*tensors.items()])).decode()
+            ],
+            "target_modules": ["transformer"],
+            "weight_update_mode": "lora_merge",
+        }
+        # A little under WeightSync's deadline, because here more is known about the cause.
+        seconds = 0.8 * self._spec.refit.timeout
+        said = self._call("POST", "/update_weights_from_tensor", seconds, json=body).json()
+        counts = _APPLIED.search(message := str(said.get("message")))
+        if not counts or counts.groups() != (str(len(tensors) // 2), "0"):
+            raise RefitError(
+                f"{self._client.url} was sent {len(tensors) // 2} LoRA layers, and says: {message}"
+            )
+        self._has_adapter = True
+
+    def sample(self, request: Request, version: Callable[[], Version]) -> Paced[list[Trajectory]]:
+        window, samples = draw_window(self._flow, request.seeds), list[Trajectory]()
+        for seed in request.seeds:
+            yield
+            sample = self._sample(request, window, seed % 2**31, version())
+            samples.append(_sharing_with(samples[0], sample) if samples else sample)
+        return samples
+
+    def _sample(self, request: Request, window: range, seed: int, version: Version) -> Trajectory:
+        try:
+            if not self._has_adapter:
+                self.send_adapter()
+            body = self._body(request, window, seed)
+            reply = self._call("POST", "/rollout/generate", self._spec.sample_seconds, json=body)
+        except UnreachableError as error:
+            self._has_adapter = False  # If it comes back, it does so with the base model.
+            raise ReplicaLostError(str(error)) from None
+        try:
+            sample = unpack(reply.content())
+            if request.is_evaluation:
+                return evaluation_of(sample, self._family, version)
+            return trajectory_of(sample, self._family, self._flow, window, seed, version)
+        except (KeyError, IndexError, TypeError, ValueError, SafetensorError) as error:
+            reason = error if isinstance(error, TrajectoryError) else repr(error)
+            raise TrajectoryError(f"bad reply from {self._client.url}: {reason}") from None
+
+    def _body(self, request: Request, window: range, seed: int) -> dict[str, Any]:
+        flow = self._flow
+        return {
+            "prompt": request.prompt.row["prompt"],
+            "seed": seed,
+            "num_inference_steps": flow.eval_steps if request.is_evaluation else flow.steps,
+            "rollout": not request.is_evaluation,
+            "rollout_sde_type": flow.transition,
+            "rollout_noise_level": flow.noise,
+            "rollout_sde_step_indices": list(window),
+            "rollout_return_step_indices": [*window, window.stop],
+            "rollout_return_dit_trajectory": True,
+            "rollout_return_denoising_env": True,
+            "rollout_debug_mode": False,
+            "suppress_logs": True,
+            **self._family.served_request(flow),
+        }
+
+    def _wait_until_up(self) -> None:
+        patience = self._spec.settings.restart_timeout
+        deadline = time.monotonic() + (patience if self._has_answered else _FIRST_CONTACT_SECONDS)
+        while time.monotonic() < deadline:
+            with suppress(EngineError):
+                if self._call("GET", "/health", deadline - time.monotonic() + 1).status == 200:
+                    self._has_answered = True
+                    return
+            time.sleep(_POLL_SECONDS)
+        raise EngineError(
+            f"no server is ready at {self._client.url}. Start it, or fix engine.urls."
+        )
+
+    def _call(self, method: str, path: str, seconds: float, **content: Any) -> Reply:
+        return asyncio.run(self._client.send(method, path, seconds, **content))
+
+
+def _sharing_with(first: Trajectory, sample: Trajectory) -> Trajectory:
+    """Each reply repeats the prompt's encoding, which need be sent on and stored only once."""
+
+    def shared(key: str, array: Floats) -> Floats:
+        return first.context[key] if np.array_equal(first.context[key], array) else array
+
+    return dataclasses.replace(sample, context={k: shared(k, a) for k, a in sample.context.items()})

@@ -1,0 +1,34 @@
+"""The flow models that can be trained, by the `_class_name` of their diffusers pipeline."""
+
+from pathlib import Path
+
+from runtime.errors import ModelError
+from runtime.families.files import read_json
+from runtime.families.flow.base import FlowFamily
+from runtime.families.flow.h3 import MiniMaxH3
+from runtime.families.flow.qwen_image import QwenImage
+from runtime.families.flow.sd3 import StableDiffusion3
+from runtime.models import model_folder
+
+FLOW_FAMILIES: dict[str, type[FlowFamily]] = {
+    "MiniMaxH3ModularPipeline": MiniMaxH3,
+    "QwenImagePipeline": QwenImage,
+    "StableDiffusion3Pipeline": StableDiffusion3,
+}
+
+
+def pipeline_indexes(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*model_index.json"))
+
+
+def load_flow_family(name: str, *, weights: bool = False) -> FlowFamily:
+    """Reads a pipeline's description. With `weights`, a hub model's tensors are downloaded too."""
+    indexes = map(read_json, pipeline_indexes(model_folder(name, weights=False)))
+    by_class = {str(index.get("_class_name")): index for index in indexes}
+    for kind, index in by_class.items():
+        if family := FLOW_FAMILIES.get(kind):
+            parts = [part for part in family.known_parts if index.get(part, [None])[0]]
+            return family(model_folder(name, weights=weights, parts=parts), parts)
+    raise ModelError(
+        f"{name} is a {' or '.join(by_class)}; supported are {', '.join(FLOW_FAMILIES)}"
+    )

@@ -1,0 +1,97 @@
+"""A flow policy, as the embedded engine and the trainer both run it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from runtime.config.flow import FlowSettings
+from runtime.config.run import ModelSettings
+from runtime.config.train import LoraSettings
+from runtime.devices import compute_dtype
+from runtime.families.flow import loading
+from runtime.families.flow.base import LATENTS, FlowFamily, Streams, Text
+from runtime.families.flow.transition import Gaussian, transition
+from runtime.trajectory import Floats
+
+Sigmas = Mapping[str, tuple[float, float]]
+"""Each stream's share of noise before and after a step."""
+
+
+@dataclass(frozen=True)
+class FlowSpec:
+    family: FlowFamily
+    model: ModelSettings
+    flow: FlowSettings
+    lora: LoraSettings
+    seed: int
+    device: torch.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return compute_dtype(self.model, self.device.type)
+
+    def load(self, part: str) -> Any:
+        """The caller moves it to the device, whole or in shards."""
+        if self.model.random_weights:
+            return loading.random_model(self.family.folder / part, self.dtype, self.seed)
+        return loading.stored_model(self.family.folder / part, self.dtype)
+
+
+class Denoiser:
+    def __init__(self, spec: FlowSpec) -> None:
+        self._family, self._flow = spec.family, spec.flow
+        self.model = spec.load("transformer")
+        loading.add_adapter(self.model, spec.family.adapted, spec.lora)
+        self._device, self._is_here = spec.device, False
+        adapter = set(loading.adapter_of(self.model).values())
+        frozen = set(self.model.parameters()) - adapter if spec.flow.take_turns else ()
+        self._parked = [(weight, weight.data) for weight in frozen]
+        self.leave()
+
+    def leave(self) -> None:
+        """With `take_turns`, frees the device until the next `step`. The host keeps a copy."""
+        for weight, _ in self._parked:
+            weight.data = weight.new_empty(0)
+        if self._parked:
+            torch.cuda.empty_cache()
+        self._is_here = False
+
+    def step(
+        self, x: Streams, sigmas: Sigmas, texts: Mapping[str, Text], *, noisy: bool
+    ) -> dict[str, Gaussian]:
+        """Where each stream goes next. `texts` has the `prompt`, and for guidance a `negative`."""
+        for weight, parked in () if self._is_here else self._parked:
+            weight.data = parked.to(self._device)
+        self._is_here = True
+        flow, now = self._flow, {name: pair[0] for name, pair in sigmas.items()}
+        flows = self._family.predict(self.model, flow, x, now, texts["prompt"])
+        if flow.guidance != 1:
+            away = self._family.predict(self.model, flow, x, now, texts["negative"])
+            flows = {n: self._family.guide(flows[n], away[n], flow.guidance) for n in flows}
+        return {
+            name: transition(
+                flow.transition if noisy and name == LATENTS else "ode",
+                *(x[name], flows[name], *sigmas[name], flow.noise),
+            )
+            for name in x
+        }
+
+
+def section(context: Mapping[str, Floats], title: str) -> dict[str, Floats]:
+    """A flow trajectory's context has the keys `title/name`.
+
+    `prompt` and `negative` hold the encoded texts. `sigmas` has each stream's [L + 1] shares of
+    noise. `before` has each stream ahead of every step, [L, ...]; but of `LATENTS` only ahead of
+    the first, since the actions are the rest.
+    """
+    start = f"{title}/"
+    return {k.removeprefix(start): array for k, array in context.items() if k.startswith(start)}
+
+
+def texts_of(context: Mapping[str, Floats], device: torch.device) -> dict[str, Text]:
+    return {
+        title: {name: torch.tensor(a, device=device) for name, a in section(context, title).items()}
+        for title in ("prompt", "negative")
+    }

@@ -1,0 +1,95 @@
+"""Stable Diffusion 3 and 3.5. In a pipeline with no VAE, the latents are the pixels."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runtime.config.flow import FlowSettings
+from runtime.errors import SettingsError
+from runtime.families.flow import base
+from runtime.families.flow.base import LATENTS, Streams, Text, for_batch
+from runtime.families.flow.loading import diffusers_class
+from runtime.trajectory import Output
+
+
+class StableDiffusion3(base.FlowFamily):
+    known_parts = (
+        *base.FlowFamily.known_parts,
+        *("text_encoder_2", "text_encoder_3", "tokenizer_2", "tokenizer_3"),
+    )
+    adapted = base.JOINT_ATTENTION
+
+    def check(self, flow: FlowSettings) -> None:
+        patch = self._scale() * self.config["patch_size"]
+        base.check_image_size(flow, patch)
+        if max(flow.height, flow.width) > (largest := patch * self.config["pos_embed_max_size"]):
+            raise SettingsError(f"flow.height and flow.width are at most {largest} for this model")
+
+    def shapes(self, flow: FlowSettings) -> dict[str, tuple[int, ...]]:
+        scale = self._scale()
+        return {LATENTS: (self.config["in_channels"], flow.height // scale, flow.width // scale)}
+
+    def tokens(self, flow: FlowSettings) -> int:
+        return int(math.prod(self.shapes(flow)[LATENTS][1:]) // self.config["patch_size"] ** 2)
+
+    def sigmas(self, flow: FlowSettings, steps: int) -> dict[str, Tensor]:
+        config = self.config_of("scheduler")
+        scheduler = diffusers_class(config).from_config(config)
+        scheduler.set_timesteps(steps)
+        return {LATENTS: scheduler.sigmas}
+
+    def predict(
+        self, model: Any, flow: FlowSettings, x: Streams, sigma: Mapping[str, float], text: Text
+    ) -> Streams:
+        latents = x[LATENTS]
+        output = model(
+            hidden_states=latents.to(model.dtype),
+            encoder_hidden_states=for_batch(text["tokens"], latents, model.dtype),
+            pooled_projections=for_batch(text["pooled"], latents, model.dtype),
+            timestep=latents.new_full((len(latents),), 1000 * sigma[LATENTS]),
+        )
+        return {LATENTS: output.sample.float()}
+
+    def text_encoder(self, device: torch.device, dtype: torch.dtype) -> base.Encoder:
+        absent = dict.fromkeys({*self.known_parts} - {*self.parts} | {"transformer", "vae"})
+        pipeline = diffusers_class({"_class_name": "StableDiffusion3Pipeline"}).from_pretrained(
+            self.folder, dtype=dtype, **absent
+        )
+        pipeline.to(device)
+
+        def encode(prompt: str) -> Text:
+            tokens, _, pooled, _ = pipeline.encode_prompt(
+                prompt, None, None, device, do_classifier_free_guidance=False
+            )
+            return {"tokens": tokens[0], "pooled": pooled[0]}
+
+        return encode
+
+    def word_encoder(self, prompt: str) -> Text:
+        return {
+            "tokens": base.word_vectors(prompt, self.config["joint_attention_dim"]),
+            "pooled": base.word_vectors(prompt, self.config["pooled_projection_dim"]).mean(dim=0),
+        }
+
+    def decoder(self, load: base.Load, flow: FlowSettings) -> base.Decoder:
+        if "vae" not in self.parts:
+            return lambda x: base.to_images(x[LATENTS])
+        vae = load("vae")
+
+        def decode(x: Streams) -> list[Output]:
+            latents = x[LATENTS] / vae.config.scaling_factor + vae.config.shift_factor
+            return base.to_images(vae.decode(latents.to(vae.dtype)).sample)
+
+        return decode
+
+    def served_text(self, condition: Mapping[str, Any]) -> Text:
+        return super().served_text(condition) | {
+            "pooled": condition["pooled_projections"].flatten()
+        }
+
+    def _scale(self) -> int:
+        levels = len(self.config_of("vae")["block_out_channels"]) if "vae" in self.parts else 1
+        return 1 << (levels - 1)
