@@ -62,7 +62,7 @@ def main() -> None:
         "peak_gpu_gib": peak,
         **{key: steady[-1][key] for key in steady[-1] if key.startswith("logprob_gap")},
     }
-    print(json.dumps({key: round(value, 4) for key, value in result.items()}))
+    print(json.dumps({key: float(f"{value:.4g}") for key, value in result.items()}))
 
 
 if __name__ == "__main__":

@@ -27,6 +27,36 @@ HIGGS_4B = QWEN3_1_7B | {
     "num_hidden_layers": 36,
     "num_attention_heads": 32,
 }
+SD35_MEDIUM = {
+    "_class_name": "SD3Transformer2DModel",
+    "in_channels": 16,
+    "patch_size": 2,
+    "num_layers": 24,
+    "num_attention_heads": 24,
+    "caption_projection_dim": 1536,
+    "joint_attention_dim": 4096,
+    "pooled_projection_dim": 2048,
+    "pos_embed_max_size": 384,
+    "dual_attention_layers": list(range(13)),
+    "qk_norm": "rms_norm",
+}
+SD35_VAE = {
+    "_class_name": "AutoencoderKL",
+    "block_out_channels": [128, 256, 512, 512],
+    "down_block_types": ["DownEncoderBlock2D"] * 4,
+    "up_block_types": ["UpDecoderBlock2D"] * 4,
+    "layers_per_block": 2,
+    "latent_channels": 16,
+    "scaling_factor": 1.5305,
+    "shift_factor": 0.0609,
+}
+# What it leaves out is real by diffusers' defaults.
+H3 = {
+    "_class_name": "MiniMaxH3Transformer3DModel",
+    "in_channels": 24,
+    "audio_in_channels": 32,
+    "text_dim": 5120,
+}
 
 
 def text(folder: Path, backbone: dict[str, Any], prompt_tokens: int | None) -> dict[str, Any]:
@@ -57,11 +87,58 @@ def speech(folder: Path, backbone: dict[str, Any], prompt_tokens: int | None) ->
     }
 
 
+def sd35(folder: Path, backbone: dict[str, Any], prompt_tokens: int | None) -> dict[str, Any]:
+    """2 prompts, 8 images of 512 x 512 each, 10 guided steps. No text encoder runs."""
+    parts = {
+        "transformer": SD35_MEDIUM | backbone,
+        "vae": SD35_VAE,
+        "scheduler": {"_class_name": "FlowMatchEulerDiscreteScheduler", "shift": 3.0},
+    }
+    return _write_pipeline(folder, "StableDiffusion3Pipeline", parts, prompt_tokens or 333) | {
+        "flow": {"guidance": 4.5, "batch": 8},
+        "rollout": {"prompts": 2, "group": 8},
+        "train": {"tokens_per_microbatch": 4096, "recompute": True},
+    }
+
+
+def h3(folder: Path, backbone: dict[str, Any], prompt_tokens: int | None) -> dict[str, Any]:
+    """2 clips of 4 s at 672 x 384, in 4 steps. Both VAEs run, and no text encoder."""
+    scaling = {"latents_mean": [0] * 32, "latents_std": [1] * 32}
+    parts = {
+        "transformer": H3 | backbone,
+        "vae": {"_class_name": "AutoencoderKLMiniMaxH3"},
+        "audio_vae": {"_class_name": "AutoencoderKLMiniMaxH3Audio", **scaling},
+        "scheduler": {"shift": 12.0},
+        "audio_scheduler": {"shift": 3.0},
+    }
+    return _write_pipeline(folder, "MiniMaxH3ModularPipeline", parts, prompt_tokens or 64) | {
+        "flow": {"short_edge": 384, "steps": 4, "window": [1, 3], "noisy_steps": 1, "batch": 1},
+        "rollout": {"prompts": 1, "group": 2},
+        "train": {"lora": {"rank": 64, "alpha": 128}, "recompute": True},
+    }
+
+
 def random_reward(sample: object) -> float:
     return random.random()
 
 
 _RANDOM_REWARD = {"kind": "python", "function": f"{Path(__file__).absolute()}:random_reward"}
+
+
+def _write_pipeline(folder: Path, kind: str, parts: dict[str, Any], words: int) -> dict[str, Any]:
+    for part, config in parts.items():
+        (folder / "model" / part).mkdir(parents=True)
+        name = "scheduler_config.json" if part.endswith("scheduler") else "config.json"
+        (folder / "model" / part / name).write_text(json.dumps(config))
+    index = {"_class_name": kind} | {part: ["diffusers"] for part in parts}
+    (folder / "model/model_index.json").write_text(json.dumps(index))
+    prompts = (" ".join(f"w{row}-{word}" for word in range(words)) for row in range(64))
+    (folder / "train.jsonl").write_text("".join(json.dumps({"prompt": p}) + "\n" for p in prompts))
+    return {
+        "model": {"path": "model", "random_weights": True},
+        "data": {"train": "train.jsonl"},
+        "rewards": [_RANDOM_REWARD],
+    }
 
 
 def _write(folder: Path, config: dict[str, Any], words: int, prompt_tokens: int) -> dict[str, Any]:
@@ -79,4 +156,4 @@ def _write(folder: Path, config: dict[str, Any], words: int, prompt_tokens: int)
     return {"model": {"path": "model", "random_weights": True}, "data": {"train": "train.jsonl"}}
 
 
-WORKLOADS = {"text": text, "speech": speech}
+WORKLOADS = {"text": text, "speech": speech, "sd35": sd35, "h3": h3}

@@ -121,6 +121,18 @@ async def test_sampled_four_at_a_time_and_scored_alone_they_agree(pipeline, kind
     assert metrics["grad_norm"] > 0
 
 
+@pytest.mark.parametrize("random_weights", [False, True])
+async def test_in_bfloat16_they_agree_within_the_default_bound(pipeline, random_weights):
+    settings = settings_of(
+        pipeline,
+        model={"dtype": "bfloat16", "random_weights": random_weights},
+        objective={"max_gap": 1e-4},
+        train={"recompute": True},
+    )
+    trainer, engine = await after_one_step(settings)
+    assert take_step(trainer, settings, await roll_out(engine, 1))["logprob_gap"] < 1e-4
+
+
 async def test_the_gap_check_fails_when_h3s_audio_is_zeroed(pipelines):
     settings = settings_of(pipelines["h3"])
     trainer, engine = await started(settings)
@@ -361,6 +373,7 @@ def test_a_speech_reward_listens_for_what_the_row_says():
         ("image", ["train.parallel.tensor=2"], "flow.shard=true"),
         ("image", ["rewards=[{kind: exact_match}]"], "scores text, .* makes frames"),
         ("image", ["flow.take_turns=true", "rollout.max_staleness=1"], "never overlap"),
+        ("video", ["flow.height=64"], "flow.height does not apply .* flow.aspect_ratio"),
         ("video", ["flow.guidance=2"], "distilled"),
         ("speech", ["flow.steps=8", "rewards=[{kind: exact_match}]"], "no flow model"),
     ],

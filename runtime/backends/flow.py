@@ -1,5 +1,6 @@
 """Image and video models, which diffusers and peft train through a LoRA adapter."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
+from runtime.config.flow import SIZES, FlowSettings
 from runtime.config.run import Settings
 from runtime.data.dataset import Dataset, checked_rows
 from runtime.data.rows import at_line
@@ -46,46 +48,15 @@ class FlowBackend:
         )
 
     def check(self, settings: Settings, *, stored: bool) -> None:
-        flow, layout, name = settings.flow, settings.train.parallel, settings.model.path
+        flow, name = settings.flow, settings.model.path
         if flow is None:
             raise SettingsError(f"{name} is a flow model, so the recipe needs a `flow` section")
-        for is_wrong, message in (
-            (settings.sft, _NO_WARM_START),
-            (not settings.train.lora, "train.lora: a flow model is trained only through LoRA"),
-            (
-                layout.ranks != layout.data,
-                "train.parallel: a flow model takes only `data`; to split it, add flow.shard=true",
-            ),
-            (
-                settings.engine.kind not in ("embedded", "sglang-diffusion"),
-                f"engine.kind={settings.engine.kind} runs no flow model; use sglang-diffusion",
-            ),
-            (
-                settings.rollout.temperature != 1,
-                "rollout.temperature has no meaning for a flow model; set flow.noise instead",
-            ),
-            (
-                flow.transition == "cps" and flow.window[1] == flow.steps,
-                f"flow.window holds the last step, where cps adds no noise and is singular. End it "
-                f"at {flow.steps - 1}.",
-            ),
-            (
-                flow.take_turns
-                and (
-                    flow.shard
-                    or settings.rollout.max_staleness
-                    or settings.objective.std != "batch"
-                ),
-                "flow.take_turns needs rollout.max_staleness=0 and objective.std=batch, so that "
-                "sampling and training never overlap, and flow.shard=false",
-            ),
-            (
-                flow.take_turns and settings.engine.is_attached,
-                "flow.take_turns needs the embedded engine",
-            ),
-        ):
-            if is_wrong:
-                raise SettingsError(message)
+        if problem := next(_problems(settings, flow), None):
+            raise SettingsError(problem)
+        for key in sorted({*SIZES} - {*self.family.sized_by}):
+            if getattr(flow, key) != FlowSettings.model_fields[key].default:
+                own = ", ".join(f"flow.{own}" for own in self.family.sized_by)
+                raise SettingsError(f"flow.{key} does not apply to {name}, which takes {own}")
         self.family.check(flow)
         if settings.engine.is_attached:
             self._check_served(settings)
@@ -173,3 +144,29 @@ class FlowBackend:
                 "sglang-diffusion does not return this model's audio, and only the weights that "
                 "sampled can replay it. Set rollout.max_staleness=0."
             )
+
+
+def _problems(settings: Settings, flow: FlowSettings) -> Iterator[str]:
+    layout, engine, rollout = settings.train.parallel, settings.engine, settings.rollout
+    if settings.sft:
+        yield _NO_WARM_START
+    if not settings.train.lora:
+        yield "train.lora: a flow model is trained only through LoRA"
+    if layout.ranks != layout.data:
+        yield "train.parallel: a flow model takes only `data`; to split it, add flow.shard=true"
+    if engine.kind not in ("embedded", "sglang-diffusion"):
+        yield f"engine.kind={engine.kind} runs no flow model; use embedded or sglang-diffusion"
+    if rollout.temperature != 1 or settings.eval.temperature is not None:
+        yield "a temperature has no meaning for a flow model; set flow.noise instead"
+    if flow.transition == "cps" and flow.window[1] == flow.steps:
+        yield (
+            "flow.window holds the last step, where cps adds no noise and is singular. End it at "
+            f"{flow.steps - 1}."
+        )
+    if flow.take_turns and (rollout.max_staleness or settings.objective.std != "batch"):
+        yield (
+            "flow.take_turns needs rollout.max_staleness=0 and objective.std=batch, so that "
+            "sampling and training never overlap"
+        )
+    if flow.take_turns and (flow.shard or engine.is_attached):
+        yield "flow.take_turns needs the embedded engine, and flow.shard=false"

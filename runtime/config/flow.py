@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from runtime.section import Section
 
 Noisy = Literal["sde", "cps"]
+SIZES = ("height", "width", "aspect_ratio", "short_edge", "seconds")
 
 # A flow step's log-probability is a mean over the latent, so it moves far less than a token's.
 FLOW_DEFAULTS: dict[str, dict[str, Any]] = {

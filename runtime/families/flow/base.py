@@ -39,6 +39,8 @@ class FlowFamily(ABC):
     )
     adapted: ClassVar[tuple[str, ...]]
     """How the names of the layers that get LoRA end."""
+    sized_by: ClassVar[tuple[str, ...]] = ("height", "width")
+    """Which of the settings of size apply to it."""
 
     def __init__(self, folder: Path, parts: Sequence[str]) -> None:
         self.folder, self.parts = folder, parts

@@ -69,6 +69,7 @@ class MiniMaxH3(base.FlowFamily):
     makes = ("frames", "audio")
     known_parts = (*base.FlowFamily.known_parts, "audio_vae", "audio_scheduler")
     adapted = ("attn.to_q", "attn.to_k", "attn.to_v", "attn.to_out.0", "ff.net.0.proj", "ff.net.2")
+    sized_by = ("aspect_ratio", "short_edge", "seconds")
 
     def check(self, flow: FlowSettings) -> None:
         if flow.guidance != 1:
