@@ -3,7 +3,7 @@ about: >
   classifier. Its base is weakened on purpose: 60% of its training labels were random. In eval.jsonl,
   judge/reward is a second opinion with no weight in the reward. The pictures are in eval/.
 
-steps: 60
+steps: 80
 model:
   path: image/model
 data:
@@ -16,7 +16,7 @@ flow:
   eval_steps: 20
 rollout:
   prompts: 10
-  group: 12
+  group: 16
 rewards:
   - kind: python
     function: image/rewards.py:classifier
@@ -28,10 +28,11 @@ objective:
   clip_high: 0.01
 train:
   lora: {rank: 8, alpha: 16}
-  lr: 8.0e-3
+  lr: 4.0e-3
+  schedule: linear
   updates: 2
 eval:
-  every: 30
+  every: 40
   samples: 16
 checkpoint:
-  every: 30
+  every: 40
