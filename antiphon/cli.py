@@ -80,7 +80,7 @@ def _parser() -> argparse.ArgumentParser:
     _recipe(_command(commands, "train", _train, "train; the same `output` resumes"))
     _recipe(_command(commands, "check", _check, "validate settings, data and placement"))
     score = _command(commands, "score", _score, "run the recipe's rewards on ready-made rows")
-    _recipe(score, file="JSONL rows of `prompt`, and `completion` or `audio`")
+    _recipe(score, file="rows of `prompt`, and `completion`, `audio`, `image` or `video`")
     _recipe(_command(commands, "sft", _sft, "run only the supervised warm start"))
 
     export = _command(commands, "export", _export, "write the model in the format it came in")

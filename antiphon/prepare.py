@@ -8,8 +8,10 @@ from runtime.backends import load_backend
 from runtime.backends.base import Backend
 from runtime.config.run import Settings
 from runtime.data.dataset import Dataset
+from runtime.data.rows import data_files
 from runtime.errors import SettingsError
 from runtime.rewards.function import load_function
+from runtime.rewards.offline import check_rewards
 from runtime.storage.run_folder import fingerprint
 from runtime.trajectory import Ids
 
@@ -38,14 +40,7 @@ def check_model(settings: Settings, *, download: bool) -> Backend:
 def check_demonstrations(settings: Settings, backend: Backend) -> tuple[Dataset, list[Ids]] | None:
     if settings.sft is None:
         return None
-    return backend.demonstrations(settings.sft.data or settings.data.train)
-
-
-def check_rewards(settings: Settings) -> None:
-    if not settings.rewards:
-        raise SettingsError("rewards: the recipe has none")
-    for reward in settings.rewards:
-        reward.check()
+    return backend.demonstrations(settings.sft.data or settings.data.train, settings.data.column)
 
 
 def check_inputs(settings: Settings) -> Inputs:
@@ -85,7 +80,7 @@ def fingerprints(settings: Settings, backend: Backend, *datasets: Dataset | None
         **{key: _fingerprint_function(function) for key, function in functions.items()},
         **({"reference_audio": fingerprint(*voices)} if voices else {}),
         "model.path": fingerprint(*backend.files(weights=not settings.model.random_weights)),
-        **{key: fingerprint(file) for key, file in files.items() if file and file.is_file()},
+        **{key: fingerprint(*data_files(at)) for key, at in files.items() if at and at.exists()},
     }
 
 

@@ -1,7 +1,10 @@
+import csv
 import json
 
 import numpy as np
+import pyarrow
 import pytest
+from pyarrow import parquet
 
 from runtime.data import order
 from runtime.data.dataset import load_prompts
@@ -10,12 +13,58 @@ from runtime.errors import DataError, TrajectoryError
 from runtime.families import load_family
 from runtime.trajectory import Stop, Trajectory, Version, versions_of
 
+ROWS = [
+    {"text": 'grüße, "zwei"; drei\nvier', "answer": "007"},
+    {"text": "😀\u2028NA", "answer": "NA"},
+]
 
-def test_a_windows_file_reads_like_a_clean_one(tmp_path):
-    rows = [{"prompt": "grüße\u2028zwei", "answer": 1}, {"prompt": "😀"}]
-    lines = [json.dumps(rows[0], ensure_ascii=False), "", json.dumps(rows[1]), " "]
-    (tmp_path / "rows").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
-    assert read_rows(tmp_path / "rows") == {1: rows[0], 3: rows[1]}
+
+def write_table(file, delimiter):
+    """As a spreadsheet on Windows saves it: a BOM, CRLF, and a spare column and row."""
+    with file.open("w", encoding="utf-8-sig", newline="") as text:
+        rows = [
+            ["Text", "Answer ", ""],
+            *([f" {r['text']}", r["answer"], ""] for r in ROWS),
+            [""] * 3,
+        ]
+        csv.writer(text, delimiter=delimiter).writerows(rows)
+
+
+def write_lines(file, rows=ROWS):
+    lines = [json.dumps(row, ensure_ascii=False) for row in rows]
+    file.write_bytes("\r\n\r\n".join(lines).encode("utf-8-sig"))
+
+
+def write_folder(folder):
+    folder.mkdir()
+    write_lines(folder / "b.jsonl", ROWS[1:])
+    (folder / "a.json").write_text(json.dumps(ROWS[:1]))
+    (folder / "._a.json").write_bytes(b"\0\5")
+    (folder / "README.md").write_text("Not data.")
+
+
+FORMATS = {
+    "rows.jsonl": write_lines,
+    "rows.json": lambda file: file.write_text(json.dumps(ROWS, indent=2)),
+    "commas.CSV": lambda file: write_table(file, ","),
+    "semicolons.csv": lambda file: write_table(file, ";"),
+    "rows.tsv": lambda file: write_table(file, "\t"),
+    "rows.parquet": lambda file: parquet.write_table(pyarrow.Table.from_pylist(ROWS), file),
+    "folder": write_folder,
+}
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_format_gives_the_same_rows(tmp_path, name):
+    FORMATS[name](tmp_path / name)
+    rows = read_rows(tmp_path / name, "text").values()
+    assert list(rows) == [row | {"prompt": row["text"]} for row in ROWS]
+
+
+def test_a_text_file_has_a_prompt_a_line(tmp_path):
+    (tmp_path / "rows.txt").write_bytes(b"one, two\r\n\r\n three \r\n")
+    rows = {place.number: row for place, row in read_rows(tmp_path / "rows.txt").items()}
+    assert rows == {1: {"prompt": "one, two"}, 3: {"prompt": "three"}}
 
 
 @pytest.mark.parametrize(
@@ -38,12 +87,25 @@ def test_a_bad_row_is_reported_by_file_and_line(tmp_path, models, line, message)
 
 
 @pytest.mark.parametrize(
-    ("content", "message"), [(b"\n", "no rows"), ('{"prompt": "é"}'.encode("utf-16"), "UTF-8")]
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", b"\n", "no rows"),
+        ("a.jsonl", '{"prompt": "é"}'.encode("utf-16"), "UTF-8"),
+        ("a.csv", "prompt\né".encode("cp1252"), "UTF-8"),
+        ("a.csv", b"My prompts\nprompt\nhello", "line 1: no column is named `prompt`"),
+        ("a.csv", b'prompt\n"two\nlines"\nhello, world', "line 4: 2 cells under 1 columns"),
+        ("a.csv", b'prompt\n"never closed\nnext', "line 2: unexpected end"),
+        ("a.csv", b"prompt,prompt\na,b", "the same name"),
+        ("a.json", b'{"prompt": "a"}\n{"prompt": "b"}', r"needs a \.jsonl file"),
+        ("a.json", b'["a", 5]', "row 2: a row must be"),
+        ("a.parquet", b"prompt", "not a readable Parquet file"),
+        ("a.xlsx", b"PK", r"ending in \.jsonl"),
+    ],
 )
-def test_an_unusable_file_says_why(tmp_path, content, message):
-    (tmp_path / "rows").write_bytes(content)
+def test_an_unusable_file_says_why(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
     with pytest.raises(DataError, match=message):
-        read_rows(tmp_path / "rows")
+        read_rows(tmp_path / name)
 
 
 def test_each_epoch_draws_every_row_once_in_its_own_order():

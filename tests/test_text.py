@@ -52,9 +52,9 @@ def test_chats_are_tokenised_as_transformers_does_for_a_real_model():
 
 def test_a_chat_without_a_template_is_refused_by_line(tmp_path):
     family = load_family(str(write_text(tmp_path, template=None)))
-    (tmp_path / "rows").write_text('\n{"prompt": [{"role": "user", "content": "w4"}]}')
-    with pytest.raises(DataError, match=r"rows, line 2: .* no chat template"):
-        load_prompts(tmp_path / "rows", family, [], 8)
+    (tmp_path / "rows.jsonl").write_text('\n{"prompt": [{"role": "user", "content": "w4"}]}')
+    with pytest.raises(DataError, match=r"rows\.jsonl, line 2: .* no chat template"):
+        load_prompts(tmp_path / "rows.jsonl", family, [], 8)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,6 @@ from safetensors.torch import save_file
 from runtime.config.flow import SIZES, FlowSettings
 from runtime.config.run import Settings
 from runtime.data.dataset import Dataset, checked_rows
-from runtime.data.rows import at_line
 from runtime.devices import claim_device
 from runtime.engines.base import Engine, EngineSpec
 from runtime.errors import DataError, ModelError, SettingsError, TrajectoryError
@@ -74,15 +73,15 @@ class FlowBackend:
 
     def prompts(self, file: Path, settings: Settings) -> Dataset:
         """They have no tokens: the engine encodes each, and the trainer is given the result."""
-        rows = checked_rows(file, settings.rewards)
-        for line, row in rows.items():
-            with at_line(file, line):
+        rows = checked_rows(file, settings.rewards, settings.data.column)
+        for place, row in rows.items():
+            with place:
                 if not isinstance(row["prompt"], str):
                     raise DataError("a flow model's prompt is a text, not a chat")
         offsets = np.zeros(len(rows) + 1, np.int64)
         return Dataset(list(rows.values()), np.zeros(0, np.int32), offsets, {})
 
-    def demonstrations(self, file: Path) -> NoReturn:
+    def demonstrations(self, file: Path, column: str) -> NoReturn:
         raise SettingsError(_NO_WARM_START)
 
     def complete(self, datasets: list[Dataset], settings: Settings) -> None:

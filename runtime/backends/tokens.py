@@ -55,10 +55,12 @@ class TokenBackend:
         return report
 
     def prompts(self, file: Path, settings: Settings) -> Dataset:
-        return load_prompts(file, self.family, settings.rewards, settings.rollout.max_length)
+        return load_prompts(
+            file, self.family, settings.rewards, settings.rollout.max_length, settings.data.column
+        )
 
-    def demonstrations(self, file: Path) -> tuple[Dataset, list[Ids]]:
-        return load_demonstrations(file, self.family)
+    def demonstrations(self, file: Path, column: str) -> tuple[Dataset, list[Ids]]:
+        return load_demonstrations(file, self.family, column)
 
     def complete(self, datasets: list[Dataset], settings: Settings) -> None:
         voiced = [data for data in datasets if data.voices]

@@ -35,9 +35,11 @@ class ModelSettings(Section):
 
 class DataSettings(Section):
     train: Path
-    """A JSONL file. Each row has a `prompt`: a text, or a list of chat messages."""
+    """A JSONL, JSON, CSV, TSV, Parquet or text file, or a folder of them."""
     eval: Path | None = None
     """Held-out rows. Without them nothing is evaluated."""
+    column: str = "prompt"
+    """The column that holds the prompt: a text, or a list of chat messages."""
 
 
 class RolloutSettings(Section):

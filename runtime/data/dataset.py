@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime.audio import Audio, InvalidAudioError
-from runtime.data.rows import at_line, read_rows
+from runtime.data.formats import Place
+from runtime.data.rows import read_rows
 from runtime.data.voices import VoiceEncoder, add_voice
 from runtime.errors import DataError
 from runtime.rewards.settings import RewardSettings
@@ -57,55 +58,59 @@ class Dataset:
         return int(np.diff(self.offsets).max())
 
 
-def checked_rows(file: Path, rewards: Sequence[RewardSettings]) -> dict[int, Row]:
-    rows = read_rows(file)
-    for line, row in rows.items():
-        with at_line(file, line):
+def checked_rows(file: Path, rewards: Sequence[RewardSettings], column: str) -> dict[Place, Row]:
+    rows = read_rows(file, column)
+    for place, row in rows.items():
+        with place:
             for reward in rewards:
                 reward.check_row(row["prompt"], row)
     return rows
 
 
 def load_prompts(
-    file: Path, family: "Family", rewards: Sequence[RewardSettings], max_length: int
+    file: Path,
+    family: "Family",
+    rewards: Sequence[RewardSettings],
+    max_length: int,
+    column: str = "prompt",
 ) -> Dataset:
-    rows = checked_rows(file, rewards)
-    return _tokenize(file, rows, family, dict.fromkeys(rows, max_length), "rollout.max_length")
+    rows = checked_rows(file, rewards, column)
+    return _tokenize(rows, family, dict.fromkeys(rows, max_length), "rollout.max_length")
 
 
-def load_demonstrations(file: Path, family: "Family") -> tuple[Dataset, list[Ids]]:
+def load_demonstrations(file: Path, family: "Family", column: str) -> tuple[Dataset, list[Ids]]:
     """Returns supervised rows' prompts, and the actions to learn for each."""
-    rows, actions = read_rows(file), {}
-    for line, row in rows.items():
-        with at_line(file, line):
-            actions[line] = family.demonstration(row)
-    lengths = {line: len(steps) for line, steps in actions.items()}
-    return _tokenize(file, rows, family, lengths, "its answer"), list(actions.values())
+    rows, actions = read_rows(file, column), {}
+    for place, row in rows.items():
+        with place:
+            actions[place] = family.demonstration(row)
+    lengths = {place: len(steps) for place, steps in actions.items()}
+    return _tokenize(rows, family, lengths, "its answer"), list(actions.values())
 
 
 def _tokenize(
-    file: Path, rows: dict[int, Row], family: "Family", room: dict[int, int], room_for: str
+    rows: dict[Place, Row], family: "Family", room: dict[Place, int], room_for: str
 ) -> Dataset:
     context, vocabulary = family.backbone.context, family.backbone.vocabulary
     prompts: list[Ids] = []
     voices = {}
-    for lines in batched(rows, 4096):
+    for places in batched(rows, 4096):
         texts = []
-        for line in lines:
-            with at_line(file, line):
-                texts.append(family.prompt_text(rows[line]))
+        for place in places:
+            with place:
+                texts.append(family.prompt_text(rows[place]))
                 if len(texts[-1]) > context * _MOST_CHARACTERS_PER_TOKEN:
                     raise DataError(f"the prompt is far past the model's {context} positions")
-        for line, ids in zip(lines, family.tokenize(texts), strict=True):
-            with at_line(file, line):
-                ids, voice = add_voice(family, rows[line], ids, file.parent)
+        for place, ids in zip(places, family.tokenize(texts), strict=True):
+            with place:
+                ids, voice = add_voice(family, rows[place], ids, place.file.parent)
                 if voice:
                     voices[len(prompts)] = voice
                 if not ids or max(ids) >= vocabulary:
                     raise DataError("the prompt has no tokens, or one that the model lacks")
-                if len(ids) + room[line] > context:
+                if len(ids) + room[place] > context:
                     raise DataError(
-                        f"the prompt's {len(ids)} tokens and {room[line]} for {room_for} exceed "
+                        f"the prompt's {len(ids)} tokens and {room[place]} for {room_for} exceed "
                         f"the model's {context} positions"
                     )
             prompts.append(np.array(ids, np.int32))

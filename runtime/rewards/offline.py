@@ -8,7 +8,7 @@ from typing import Any
 
 from runtime.audio import Audio
 from runtime.config.run import Settings
-from runtime.data.rows import at_line, read_rows
+from runtime.data.rows import read_rows
 from runtime.errors import DataError, SettingsError
 from runtime.pictures import Image, Video
 from runtime.rewards.base import Reward, Sample
@@ -19,14 +19,20 @@ _ROWS_AT_ONCE = 64
 _MEDIA: dict[str, Any] = {"audio": Audio, "image": Image, "video": Video}
 
 
-def score_file(settings: Settings, file: Path) -> Iterator[dict[str, Any]]:
-    """Every row is checked before a model loads. Media paths are relative to the file."""
+def check_rewards(settings: Settings) -> None:
     if not settings.rewards:
         raise SettingsError("rewards: the recipe has none")
-    rows = read_rows(file)
-    for line, row in rows.items():
-        with at_line(file, line):
-            _check(row, {reward.needs for reward in settings.rewards}, file.parent)
+    for reward in settings.rewards:
+        reward.check()
+
+
+def score_file(settings: Settings, file: Path) -> Iterator[dict[str, Any]]:
+    """Every row is checked before a model loads. Media paths are relative to the file."""
+    check_rewards(settings)
+    rows = read_rows(file, settings.data.column)
+    for place, row in rows.items():
+        with place:
+            _check(row, {reward.needs for reward in settings.rewards}, place.file.parent)
             for reward in settings.rewards:
                 reward.check_row(row["prompt"], row)
     device = "cpu"
@@ -36,12 +42,12 @@ def score_file(settings: Settings, file: Path) -> Iterator[dict[str, Any]]:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     rewards = [reward.build(device, settings.deterministic) for reward in settings.rewards]
     with asyncio.Runner() as runner:
-        for lines in batched(rows, _ROWS_AT_ONCE):
-            samples = [_sample(rows[line], file.parent) for line in lines]
+        for places in batched(rows, _ROWS_AT_ONCE):
+            samples = [_sample(rows[place], place.file.parent) for place in places]
             scores = combine(settings.rewards, runner.run(_score(rewards, samples)))
-            for line, score in zip(lines, scores, strict=True):
+            for place, score in zip(places, scores, strict=True):
                 failure = {"failure": score.failure} if score.failure else {}
-                yield {"line": line, "reward": score.reward, **failure, **score.details}
+                yield {"line": place.number, "reward": score.reward, **failure, **score.details}
 
 
 def _check(row: Row, needs: set[str | None], folder: Path) -> None:

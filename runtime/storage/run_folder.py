@@ -27,7 +27,7 @@ _FREE_TO_CHANGE = (
     *("flow.batch", "flow.encode_on_cpu", "flow.shard", "flow.take_turns"),
     *("rollout.timeout", "train.timeout", "train.parallel", "train.tokens_per_microbatch"),
     *("objective.max_gap", "objective.max_gap_p99", "objective.max_stale_gap"),
-    *("model.path", "data", "sft.data"),
+    *("model.path", "data.train", "data.eval", "sft.data"),
     *("rewards.timeout", "rewards.concurrency", "rewards.queue", "rewards.batch_size"),
     *("rewards.calls", "rewards.requests", "rewards.url", "rewards.function"),
     "accept_edited_rewards",
