@@ -27,7 +27,7 @@ class WeightSync:
         self._replicas: Mapping[str, Handle] = {}
         self._seated, self._connected = asyncio.Event(), asyncio.Event()
         self._refit = ""
-        self._version: Version | None = None
+        self._drains = False
         self._loading: asyncio.Task[Any] | None = None
         self._notices: list[str] = []
 
@@ -44,9 +44,6 @@ class WeightSync:
         self._replicas = replicas
         self._connected.set()
 
-    async def version(self) -> Version | None:
-        return self._version
-
     async def notices(self) -> list[str]:
         """The lines for the user so far, oldest first."""
         return list(self._notices)
@@ -57,6 +54,7 @@ class WeightSync:
         with suppress(RefitError):  # What a refit that failed left on its way.
             await self._loaded()
         descriptors = await self._ask("describe", lambda _: (), "start_timeout")
+        self._drains = any(theirs.drains for theirs in descriptors.values())
         wanted = None if self._settings.transport == "auto" else self._settings.transport
         routes = {
             name: negotiate(ranks, theirs, name, wanted, turn)
@@ -69,7 +67,8 @@ class WeightSync:
 
     async def begin(self, links: Mapping[str, Link]) -> None:
         self._refit = uuid.uuid4().hex
-        await self._ask("pause", lambda name: (self._refit, links[name]))
+        limit = "drain_timeout" if self._drains else "timeout"
+        await self._ask("pause", lambda name: (self._refit, links[name]), limit)
 
     async def deliver(self, bucket: Bucket) -> None:
         """Returns once the bucket before is loaded. This one travels while the next is gathered."""
@@ -81,7 +80,6 @@ class WeightSync:
         await self._loaded()
         await self._ask("resume", lambda _: (self._refit, version))
         if version is not None:
-            self._version = version
             await self._rollouts.publish.remote(version)
 
     async def release(self) -> None:

@@ -18,6 +18,7 @@ def apps_of(settings: Settings, device: str, longest_prompt: int, model: str) ->
     in_flight = math.ceil(rollout.prompts * (rollout.max_staleness + 1) / engine.replicas)
     groups = min(in_flight, engine.max_batch // group)
     shared = device, settings.deterministic
+    refit = settings.refit.model_dump_json(include={"cumem", "timeout", "verify_every"})
     apps = {}
     for replica in range(engine.replicas):
         spec = EngineSpec(
@@ -33,7 +34,7 @@ def apps_of(settings: Settings, device: str, longest_prompt: int, model: str) ->
             seed=settings.seed,
             sample_seconds=rollout.timeout,
         )
-        identity = model, settings.model.dtype, engine.model_dump_json(), settings.refit.cumem
+        identity = model, settings.model.dtype, engine.model_dump_json(), refit
         apps[f"policy-{replica}"] = _app(Policy, (spec,), *identity, *shared)
     for index, reward in enumerate(settings.rewards):
         arguments = reward, device if reward.uses_model else "cpu", settings.deterministic

@@ -90,7 +90,7 @@ async def test_a_wrong_or_missing_name_fails_the_refit_and_publishes_nothing(mod
     driver.tensors |= {name: tensor} if name else {}
     with pytest.raises(RefitError, match=message):
         await driver.publish(Version(0, 1))
-    assert driver.published == [FIRST] and await driver.sync.version() == FIRST
+    assert driver.published == [FIRST]
     waiting = asyncio.create_task(policy.generate(request_of(4)))
     await driver.close()
     with pytest.raises(NoWeightsError):

@@ -215,6 +215,14 @@ async def test_a_wrong_key_url_or_model_is_named(running, higgs, tmp_path, monke
     await refused(higgs.folder, higgs.url, f"HTTP 403.* {KEY_VARIABLE}")
 
 
+async def test_a_server_that_another_run_took_is_not_taken_back(higgs, tmp_path):
+    (_, first), (_, second) = attach(higgs, tmp_path), attach(higgs, tmp_path)
+    await first.publish(FIRST)
+    await second.publish(FIRST)
+    with pytest.raises(RefitError, match="another run or replica is refitting"):
+        await first.publish(SECOND)
+
+
 async def test_a_launched_server_is_restarted_refitted_and_stopped(
     models, changed, tmp_path, capfd, monkeypatch
 ):

@@ -33,7 +33,13 @@ class TokenBackend:
         return checkpoint.model_files(self.family, weights=weights)
 
     def identity(self, settings: Settings) -> str:
-        return fingerprint(*self.files(weights=False))
+        description, model = fingerprint(*self.files(weights=False)), settings.model
+        if self.family.makes != "audio":
+            return description
+        # The codec is among the weights, and no refit replaces it. A hub's may not be here yet.
+        is_local = Path(model.path).is_dir() and not model.random_weights
+        codec = fingerprint(*self.files(weights=True)) if is_local else model.model_dump_json()
+        return description + codec
 
     def check(self, settings: Settings, *, stored: bool) -> None:
         if settings.flow:

@@ -110,6 +110,8 @@ class RefitSettings(Section):
     """Refits between checks of a server's tensors. The first is always checked."""
     timeout: PositiveFloat = 120
     """Seconds that a replica has for each part of a refit."""
+    drain_timeout: PositiveFloat = 1800
+    """Seconds that a server has to finish its running groups before a refit."""
     start_timeout: PositiveFloat = 1800
     """Seconds that a replica has to start."""
 

@@ -45,7 +45,9 @@ class EngineSpec:
     """Of random weights, for an engine that builds the frozen model itself."""
     sample_seconds: float = 1800
     """How long a call to a server may block its thread."""
-    admin_key: str | None = field(default_factory=lambda: os.environ.get(KEY_VARIABLE), repr=False)
+    admin_key: str | None = field(
+        default_factory=lambda: os.environ.get(KEY_VARIABLE, "").strip() or None, repr=False
+    )
     """Of attached servers. Read where the spec is made. It is no setting, so is never stored."""
 
 

@@ -30,6 +30,8 @@ class Descriptor:
     """Its processes in a collective group."""
     link: str | None = None
     """The id of the `Link` that it has open."""
+    drains: bool = False
+    """Whether it must finish its running groups before a refit."""
     needs_blank: bool = False
     """Whether it can prove a refit only after one of zeros."""
     protocol: int = 2

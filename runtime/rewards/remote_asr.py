@@ -20,7 +20,7 @@ _RETRY_SECONDS = (0.5, 2)
 
 
 class RemoteAsr:
-    """A `Recogniser`. Each clip is a request of its own, and fails alone."""
+    """A `Recogniser`. Each clip is a request of its own. Only the deadline is the group's."""
 
     def __init__(self, url: str, model: str | None, requests: int) -> None:
         self._client, self._model = Client(url), model

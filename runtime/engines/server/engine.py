@@ -28,7 +28,7 @@ from runtime.errors import (
 from runtime.families.base import Family
 from runtime.http_client import NoAnswerError, UnreachableError
 from runtime.refit.protocol import COLLECTIVE, Bucket, Descriptor, Link
-from runtime.trajectory import Trajectory, Version
+from runtime.trajectory import Stop, Trajectory, Version
 
 _OURS = "antiphon-"
 
@@ -68,9 +68,7 @@ class ServerEngine:
                 for task in tasks:
                     task.cancel()
             if label != expected:
-                self._start_over()
-                if label.startswith(_OURS):
-                    raise EngineError(f"another run or replica is refitting {self._api.client.url}")
+                self._lose_to(label)
                 raise NoWeightsError("the server has restarted")
         if self._family.makes == "audio":
             return samples
@@ -82,8 +80,10 @@ class ServerEngine:
         async with self._administering():
             with suppress(UnreachableError):
                 known = None if self._is_half_written else self._descriptor
-                if known and not await self._has_changed():
+                if known and (label := await self._api.label()) == self._label:
                     return self._described(known)
+                if known:
+                    self._lose_to(label)
             self._start_over()
             descriptor = await self._connection.open()
             self._label, self._is_half_written = await self._api.label(), False
@@ -101,6 +101,8 @@ class ServerEngine:
                 await self._idle.wait()
             if self._descriptor is None or await self._has_changed():
                 raise UnreachableError("the server restarted during the refit")
+            if not self._proof.has_baseline:  # Another model's server must be left as it is.
+                self._proof.require_places(await self._api.digests())
             self._version, self._is_half_written = None, True
             await self._api.pause()
             if link.transport in COLLECTIVE and link != self._link:
@@ -162,8 +164,12 @@ class ServerEngine:
             counted = reply["meta_info"]["prompt_tokens"], reply["meta_info"]["completion_tokens"]
             if counted != (ours := (len(request.prompt.tokens), len(sample))):
                 raise TrajectoryError(f"it counts {counted} prompt tokens and steps, not {ours}")
-            if len(sample) > request.max_length:
-                raise TrajectoryError(f"it has {len(sample)} steps, past {request.max_length}")
+            is_cut_short = sample.stop == Stop.TRUNCATED and len(sample) < request.max_length
+            if is_cut_short or len(sample) > request.max_length:
+                raise TrajectoryError(
+                    f"it ends after {len(sample)} steps, and rollout.max_length is "
+                    f"{request.max_length}. Lower that, or raise the server's own limit."
+                )
         except (KeyError, IndexError, TypeError, ValueError) as error:
             reason = error if isinstance(error, TrajectoryError) else repr(error)
             raise TrajectoryError(f"bad reply from {self._api.client.url}: {reason}") from None
@@ -214,12 +220,20 @@ class ServerEngine:
                 f"unexpected reply from {self._api.client.url} ({error!r}). Is engine.kind right?"
             ) from None
 
+    def _lose_to(self, label: str) -> None:
+        """A server that restarted is taken back. One that another run has taken is not."""
+        self._start_over()
+        if label.startswith(_OURS):
+            raise EngineError(f"another run or replica is refitting {self._api.client.url}")
+
     async def _has_changed(self) -> bool:
         return await self._api.label() != self._label
 
     def _described(self, descriptor: Descriptor) -> Descriptor:
         link = self._link.id if self._link else None
-        return dataclasses.replace(descriptor, link=link, needs_blank=not self._proof.has_baseline)
+        return dataclasses.replace(
+            descriptor, link=link, drains=True, needs_blank=not self._proof.has_baseline
+        )
 
     def _open_link(self) -> Link:
         if self._link is None:

@@ -5,6 +5,7 @@ import os
 import secrets
 import socket
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 from runtime.config.engine import KEY_VARIABLE
@@ -23,6 +24,7 @@ _SGLANG = (
 )
 _NOT_INHERITED = ("PYTHONPATH", "PYTHONHOME", "RAY_AUTH_TOKEN", KEY_VARIABLE)
 _SHARE_OF_A_SHARED_GPU = "0.3"
+_PORTS = range(20_000, 22_000)
 _CHECK_SECONDS = 20
 _MOST_FAILED_CHECKS = 3
 
@@ -40,9 +42,7 @@ class ServerProcess:
         return self._child.is_alive
 
     def start(self) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as spare:
-            port = spare.getsockname()[1]
-        key = secrets.token_hex(32)
+        port, key = _spare_port(), secrets.token_hex(32)
         self.client = Client(f"http://127.0.0.1:{port}", key)
         environment = self._environment() | {"SGLANG_OMNI_ADMIN_KEY": key}
         try:
@@ -116,3 +116,16 @@ class ServerProcess:
             self.stop()
             raise EngineError(f"engine.python={self._python} has no torch with NCCL") from None
         return said.decode().split()[-1]
+
+
+def _spare_port() -> int:
+    """Below the range that outgoing connections take from, since a server binds it minutes later.
+
+    SGLang also derives a second port by adding 10,000.
+    """
+    while True:
+        with (
+            suppress(OSError),
+            socket.create_server(("127.0.0.1", secrets.choice(_PORTS))) as spare,
+        ):
+            return int(spare.getsockname()[1])

@@ -57,14 +57,17 @@ class Proof:
         if missing := self._holders.keys() - self._sent.keys():
             raise RefitError(f"{min(missing)} was never sent ({len(missing)} missing in all)")
 
-    def check(self, digests: list[dict[str, str]]) -> None:
-        """Takes the server's hashes after the refit, which become the next one's baseline."""
+    def require_places(self, digests: list[dict[str, str]]) -> None:
         for name, holder in self._holders.items():
             if not digests or any(holder not in rank for rank in digests):
                 raise RefitError(
                     f"the server has no tensor for {name} (it would be {holder}). Does it serve "
                     "the same model as model.path?"
                 )
+
+    def check(self, digests: list[dict[str, str]]) -> None:
+        """Takes the server's hashes after the refit, which become the next one's baseline."""
+        self.require_places(digests)
         if self._before:
             sent, held = self._before
             for name, holder in self._holders.items():
