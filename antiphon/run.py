@@ -87,13 +87,17 @@ def _train(settings: Settings, inputs: prepare.Inputs, folder: RunFolder, stack:
 
     with serving.admission(plan, settings):
         plan.check_fit(free_gpus())
+        if not is_private:
+            # The janitor would do it too, but the next run may ask for these GPUs at once.
+            stack.callback(apps.remove, private.values())
         start = _rewind(folder, inputs)
         data = inputs.prompts, inputs.held_out
         rollouts = _actor(stack, Rollouts, run, settings, *data, start.step, run)
         sync = _actor(stack, WeightSync, run, settings.refit, rollouts)
         if not is_private:
+            say(f"in Ray's dashboard and metrics this is {run}")
             ray.remote(Janitor).options(
-                name=f"{run}-Janitor", lifetime="detached", num_cpus=0
+                name=f"{run}-Janitor", namespace="antiphon", lifetime="detached", num_cpus=0
             ).remote(rollouts, list(private.values()))
         demonstrations = None if folder.warm_start.exists() else inputs.demonstrations
         job = Job(settings, plan.device, demonstrations, Reinforcement(start, rollouts, sync))

@@ -26,7 +26,10 @@ def up(settings: Settings) -> dict[str, Any]:
     with joined_cluster():
         inputs = prepare.check_inputs(settings)
         plan = make_plan(settings, has_gpus=has_gpus(), serving=True)
-        wanted = apps_for(settings, inputs, plan.device)
+        engine = settings.engine
+        # Later runs may take larger steps than this recipe, so the engines hold a full batch.
+        full = settings.rollout.model_copy(update={"prompts": engine.max_batch * engine.replicas})
+        wanted = apps_for(settings.model_copy(update={"rollout": full}), inputs, plan.device)
         names = {role: f"{_PREFIX}{settings.serve.name}-{role}" for role in plan.spots}
         existing = apps.running(_PREFIX)
         for role, name in names.items():

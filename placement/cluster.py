@@ -53,7 +53,7 @@ def cluster() -> Iterator[bool]:
         finally:
             ray.shutdown()
     else:
-        with _private_cluster():
+        with private_cluster():
             yield True
 
 
@@ -95,7 +95,8 @@ def all_gpus() -> dict[str, float]:
 
 
 @contextmanager
-def _private_cluster() -> Iterator[None]:
+def private_cluster(**options: Any) -> Iterator[Any]:
+    """Yields Ray's context. `options` go to `ray.init`."""
     if _RAY_CAME_FIRST:
         raise SettingsError(
             "Ray was imported before Antiphon, so a private cluster could not be kept on loopback. "
@@ -117,17 +118,15 @@ def _private_cluster() -> Iterator[None]:
         try:
             os.environ["HOME"] = home
             try:
-                ray.init(
+                context = ray.init(
                     address="local",
-                    num_cpus=_LOGICAL_CPUS,
-                    include_dashboard=False,
                     runtime_env={"env_vars": workers},
                     _system_config=_NO_SPARE_WORKERS,
-                    **_QUIET,
+                    **{"num_cpus": _LOGICAL_CPUS, "include_dashboard": False, **_QUIET, **options},
                 )
             finally:
                 os.environ["HOME"] = workers["HOME"]
-            yield
+            yield context
         finally:
             ours = set(psutil.Process().children(recursive=True)) - strangers
             try:

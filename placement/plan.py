@@ -106,8 +106,9 @@ class Plan:
             listed = ", ".join(f"{n:g} for {role}" for role, n in (*needs.items(), *parts) if n)
             raise SettingsError(
                 f"this needs GPUs that are not free: {listed}. Free on each node: "
-                f"{', '.join(f'{n:g}' for n in free.values())}. Lower train.parallel, "
-                "engine.replicas, engine.gpus or placement.reward_gpus, or set device=cpu."
+                f"{', '.join(f'{n:g}' for n in sorted(free.values(), reverse=True))}. Lower "
+                "train.parallel, engine.replicas, engine.gpus or placement.reward_gpus, or set "
+                "device=cpu."
             )
 
 
