@@ -1,10 +1,19 @@
+import json
+import tomllib
+from importlib.resources import files
+from pathlib import Path
+
+import jsonschema
 import pytest
+import yaml
 
 from antiphon.recipes import find_recipe
 from placement.plan import Seat, Spot, make_plan
 from placement.sharing import refuse_disposable
 from runtime.errors import SettingsError
 from runtime.recipe import load_recipe
+
+ROOT = Path(__file__).parents[1]
 
 
 def plan_of(*overrides, has_gpus=True, serving=False):
@@ -56,3 +65,22 @@ def test_a_seated_trainer_needs_no_more_gpus():
 def test_output_in_a_jobs_working_folder_is_refused(tmp_path):
     with pytest.raises(SettingsError, match="which Ray deletes"):
         refuse_disposable(tmp_path / "runtime_resources/working_dir_files/_ray_pkg_1/runs/text")
+
+
+@pytest.mark.parametrize("file", ["cluster.yaml", "docs/cluster/aws.yaml"])
+def test_a_cluster_file_fits_rays_schema_and_carries_all_that_installing_needs(file):
+    cluster = yaml.safe_load((ROOT / file).read_text())
+    schema = json.loads((files("ray") / "autoscaler/ray-schema.json").read_text())
+    jsonschema.validate(cluster, schema)
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate(cluster | {"auth_mode": "password"}, schema)
+
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    packages = project["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
+    needed = {*packages, project["project"]["readme"], "pyproject.toml", "requirements.lock"}
+    assert needed <= set(cluster["file_mounts"].values())
+    assert all((ROOT / path).exists() for path in cluster["file_mounts"].values())
+
+    start = set(cluster["head_start_ray_commands"][-1].split())
+    assert {"RAY_USAGE_STATS_ENABLED=0", "RAY_USAGE_STATS_REPORT_URL="} <= start
+    assert "--dashboard-host=127.0.0.1" in start and cluster["auth_mode"] == "token"
