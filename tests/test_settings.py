@@ -8,6 +8,7 @@ from antiphon.recipes import find_recipe
 from benchmarks.workloads import WORKLOADS
 from runtime.errors import SettingsError
 from runtime.recipe import load_recipe
+from scripts.settings_reference import PAGE, reference
 
 
 def text(*overrides):
@@ -90,3 +91,7 @@ def test_the_benchmarks_workloads_are_valid_recipes(tmp_path, workload, tokens):
     recipe["rewards"] = recipe["rewards"][-1:]
     (tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
     assert antiphon.check(tmp_path / "recipe.yaml")["longest_prompt_tokens"] == tokens
+
+
+def test_the_settings_page_is_current():
+    assert PAGE.read_text() == reference(), "run `python scripts/settings_reference.py`"
