@@ -136,7 +136,9 @@ class Rollouts:
         if not (is_last or (ready and is_complete) or self._is_worth_a_wave(ready)):
             return None
         if is_last and state.size:
-            self._refuse_failing_rewards(state.groups)
+            is_patient = self._failing_steps + 1 < _MOST_FAILING_STEPS
+            is_failing = _refuse_failures(state.groups, tolerate_most=is_patient)
+            self._failing_steps = self._failing_steps + 1 if is_failing else 0
         state.handed_out = len(state.groups)
         return Wave(ready, is_last)
 
@@ -179,7 +181,7 @@ class Rollouts:
                 return await self._store(group, f"{folder}/{row}")
 
         groups = await asyncio.gather(*map(evaluate, range(len(held_out))))
-        self._refuse_failing_rewards(groups)
+        _refuse_failures(groups, tolerate_most=False)
         lines = [
             {**line, "prompt": held_out.rows[line["prompt_id"]]["prompt"]}
             for line in sample_lines(groups)
@@ -205,16 +207,6 @@ class Rollouts:
         samples = await asyncio.to_thread(store_media, self._folder.path, stem, group.samples)
         return Group(group.step, group.slot, group.prompt, samples, group.scores)
 
-    def _refuse_failing_rewards(self, groups: Sequence[Group]) -> None:
-        scores = [score for group in groups for score in group.scores]
-        failures = [score.failure for score in scores if score.reward is None]
-        self._failing_steps = self._failing_steps + 1 if 2 * len(failures) > len(scores) else 0
-        if len(failures) == len(scores) or self._failing_steps == _MOST_FAILING_STEPS:
-            raise RewardError(
-                f"the reward keeps failing, on {len(failures)} of the last {len(scores)} samples: "
-                f"{failures[-1]}"
-            )
-
     async def _wait_for_refit(self) -> None:
         self._wants_refit = True
         self._changed.set()
@@ -230,3 +222,16 @@ class Rollouts:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(ended)
+
+
+def _refuse_failures(groups: Sequence[Group], *, tolerate_most: bool) -> bool:
+    """Returns whether most scores failed. That all of them did is never tolerated."""
+    scores = [score for group in groups for score in group.scores]
+    failures = [score.failure for score in scores if score.reward is None]
+    most_failed = 2 * len(failures) > len(scores)
+    if len(failures) == len(scores) or (most_failed and not tolerate_most):
+        raise RewardError(
+            f"the reward keeps failing, on {len(failures)} of the last {len(scores)} samples: "
+            f"{failures[-1]}"
+        )
+    return most_failed

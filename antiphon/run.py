@@ -70,15 +70,22 @@ def sft(settings: Settings) -> None:
             folder.sft.cut_from(0)
             _join_cluster(settings, stack)
             plan = make_plan(settings, has_gpus=has_gpus())
-            plan.without(plan.spots).check_fit(free_gpus())
-            job = Job(settings, plan.device, demonstrations, None)
-            follow(launch(job, _run_name(settings)), settings, warms_up=True)
+            plan = plan.without(plan.spots)
+            with serving.admission(plan, settings):
+                plan.check_fit(free_gpus())
+                ended = launch(
+                    Job(settings, plan.device, demonstrations, None), _run_name(settings)
+                )
+                # Its first step shows that the trainer holds its GPUs.
+                while plan.gpus and not folder.sft.last() and not wait([ended], 1).done:
+                    pass
+            follow(ended, settings, warms_up=True)
 
 
 def _train(settings: Settings, inputs: prepare.Inputs, folder: RunFolder, stack: ExitStack) -> None:
     is_private = _join_cluster(settings, stack)
     plan = make_plan(settings, has_gpus=has_gpus())
-    wanted = serving.apps_for(settings, inputs, plan.device)
+    wanted = serving.apps_for(settings, inputs, plan)
     borrowed, remark = serving.borrow(settings, wanted, stack)
     if borrowed or remark:
         say(remark or f"using {', '.join(borrowed.values())}")

@@ -23,13 +23,14 @@ _CLAIM_SECONDS = 10
 
 def up(settings: Settings) -> dict[str, Any]:
     """Starts the recipe's engines and reward models. Those that are already up stay as they are."""
-    with joined_cluster():
+    busy = "another `antiphon serve up` is still starting"
+    with joined_cluster(), claim("serve-up", settings.refit.start_timeout, busy):
         inputs = prepare.check_inputs(settings)
         plan = make_plan(settings, has_gpus=has_gpus(), serving=True)
         engine = settings.engine
         # Later runs may take larger steps than this recipe, so the engines hold a full batch.
         full = settings.rollout.model_copy(update={"prompts": engine.max_batch * engine.replicas})
-        wanted = apps_for(settings.model_copy(update={"rollout": full}), inputs, plan.device)
+        wanted = apps_for(settings.model_copy(update={"rollout": full}), inputs, plan)
         names = {role: f"{_PREFIX}{settings.serve.name}-{role}" for role in plan.spots}
         existing = apps.running(_PREFIX)
         for role, name in names.items():
@@ -75,9 +76,9 @@ def down(name: str | None) -> list[str]:
         return chosen
 
 
-def apps_for(settings: Settings, inputs: prepare.Inputs, device: str) -> dict[str, apps.App]:
+def apps_for(settings: Settings, inputs: prepare.Inputs, plan: Plan) -> dict[str, apps.App]:
     model = inputs.backend.identity(settings)
-    return apps_of(settings, device, inputs.longest_prompt, model)
+    return apps_of(settings, plan, inputs.longest_prompt, model)
 
 
 def borrow(
@@ -99,6 +100,8 @@ def borrow(
         passed_over |= name in served and role not in found
     if any(role.startswith("policy") for role in found):
         claims.enter_context(_claim_policy(settings.serve.name))
+    for url in settings.engine.urls:
+        claims.enter_context(claim(url, _CLAIM_SECONDS, f"another run is training through {url}"))
     remark = f"'{settings.serve.name}' is served with other settings, so this run starts its own"
     return found, remark if passed_over else None
 

@@ -1,22 +1,20 @@
 """The apps that a recipe needs, by role."""
 
 import hashlib
-import math
 from typing import Any
 
 from deployments.apps import App
 from deployments.policy import Policy
 from deployments.reward import Scorer
+from placement.plan import Plan
 from runtime.config.run import Settings
 from runtime.engines.base import EngineSpec
 
 
-def apps_of(settings: Settings, device: str, longest_prompt: int, model: str) -> dict[str, App]:
+def apps_of(settings: Settings, plan: Plan, longest_prompt: int, model: str) -> dict[str, App]:
     """`model` stands for all of the model that a refit does not replace."""
     rollout, engine = settings.rollout, settings.engine
-    group = max(rollout.group, settings.eval.samples if settings.data.eval else 0)
-    in_flight = math.ceil(rollout.prompts * (rollout.max_staleness + 1) / engine.replicas)
-    groups = min(in_flight, engine.max_batch // group)
+    device = plan.device
     shared = device, settings.deterministic
     refit = settings.refit.model_dump_json(include={"cumem", "timeout", "verify_every"})
     apps = {}
@@ -25,8 +23,8 @@ def apps_of(settings: Settings, device: str, longest_prompt: int, model: str) ->
             settings.model,
             engine,
             *shared,
-            samples=groups * group,
-            tokens=groups * (longest_prompt + group * rollout.max_length),
+            *settings.engine_size(longest_prompt),
+            shares_gpu=plan.spots[f"policy-{replica}"].beside is not None,
             replica=replica,
             refit=settings.refit,
             flow=settings.flow,

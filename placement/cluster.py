@@ -6,8 +6,10 @@ Import this before Ray: Ray reads part of its configuration when it is imported.
 import logging
 import os
 import secrets
+import signal
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -44,7 +46,7 @@ def cluster() -> Iterator[bool]:
         yield False
     elif _JOINS:
         try:
-            ray.init(**_QUIET)
+            _init()
         except (ConnectionError, AuthenticationError) as error:
             reason = str(error).strip().partition("\n")[0]
             raise SettingsError(f"cannot join the cluster at RAY_ADDRESS: {reason}") from None
@@ -55,6 +57,15 @@ def cluster() -> Iterator[bool]:
     else:
         with private_cluster():
             yield True
+
+
+def _init(**options: Any) -> Any:
+    """Ray would answer SIGTERM with a crash dump, where the caller may have a cleaner way out."""
+    handler = signal.getsignal(signal.SIGTERM)
+    context = ray.init(**_QUIET | options)
+    if callable(handler) and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)
+    return context
 
 
 @contextmanager
@@ -118,11 +129,11 @@ def private_cluster(**options: Any) -> Iterator[Any]:
         try:
             os.environ["HOME"] = home
             try:
-                context = ray.init(
+                context = _init(
                     address="local",
                     runtime_env={"env_vars": workers},
                     _system_config=_NO_SPARE_WORKERS,
-                    **{"num_cpus": _LOGICAL_CPUS, "include_dashboard": False, **_QUIET, **options},
+                    **{"num_cpus": _LOGICAL_CPUS, "include_dashboard": False, **options},
                 )
             finally:
                 os.environ["HOME"] = workers["HOME"]

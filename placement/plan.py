@@ -1,5 +1,6 @@
 """Decides where a recipe's parts run, and refuses a plan that cannot fit."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -90,6 +91,7 @@ class Plan:
                     left[node], wanted = left[node] - taken, wanted - taken
                     trainer_nodes.add(node)
             fits = not wanted
+        shares = {node: [1.0] * int(count) + [count % 1] for node, count in left.items()}
         for spot in sorted(self.spots.values(), key=lambda spot: -spot.gpus):
             allowed = left.keys() - (trainer_nodes if spot.avoids_trainer else set())
             if not allowed:
@@ -97,9 +99,7 @@ class Plan:
                     "placement.separate_nodes needs a node without the trainer, and the cluster "
                     f"has {len(left)} in all"
                 )
-            if roomy := [node for node in allowed if left[node] >= spot.gpus - 1e-6]:
-                left[min(roomy, key=left.__getitem__)] -= spot.gpus
-            fits = fits and bool(roomy)
+            fits = _take(spot.gpus, [shares[node] for node in allowed]) and fits
         if not fits:
             needs = {"the trainer": 0 if seats else self.trainer_gpus}
             parts = [(role, spot.gpus) for role, spot in self.spots.items()]
@@ -110,6 +110,18 @@ class Plan:
                 "train.parallel, engine.replicas, engine.gpus or placement.reward_gpus, or set "
                 "device=cpu."
             )
+
+
+def _take(gpus: float, nodes: list[list[float]]) -> bool:
+    """Each node lists what is free of each GPU. A share must fit on one, as Ray requires."""
+    count, share = math.ceil(gpus), min(gpus, 1)
+    for free in sorted(nodes, key=sum):
+        roomy = sorted((left, gpu) for gpu, left in enumerate(free) if left >= share - 1e-6)
+        if len(roomy) >= count:
+            for _, gpu in roomy[:count]:
+                free[gpu] -= share
+            return True
+    return False
 
 
 def make_plan(settings: Settings, *, has_gpus: bool, serving: bool = False) -> Plan:

@@ -25,7 +25,11 @@ class Claim:
 def claim(name: str, seconds: float, refusal: str) -> Iterator[None]:
     """Waits up to `seconds` for the cluster-wide `name`."""
     deadline = time.monotonic() + seconds
-    named = ray.remote(Claim).options(name=name, namespace="antiphon", num_cpus=0)
+    # On the driver's node, so that the loss of another cannot free it.
+    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    named = ray.remote(Claim).options(
+        name=name, namespace="antiphon", num_cpus=0, label_selector=here
+    )
     holder: Any = None
     while holder is None:
         try:

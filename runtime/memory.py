@@ -129,13 +129,11 @@ def _saved_per_token(shape: Backbone) -> int:
 def _neighbours(
     settings: Settings, family: Family, longest_prompt: int, gpu_gib: float
 ) -> dict[str, float]:
-    engine, rollout, ranks = settings.engine, settings.rollout, settings.train.parallel.ranks
+    engine, ranks = settings.engine, settings.train.parallel.ranks
     dtype = compute_dtype(settings.model, "cuda")
     replicas = 0 if engine.gpus or engine.is_attached else math.ceil(engine.replicas / ranks)
-    groups = math.ceil(rollout.prompts * (rollout.max_staleness + 1) / engine.replicas)
-    groups = min(groups, engine.max_batch // rollout.group)
     per_token = cache_bytes_per_token(family.backbone, dtype)
-    wanted = groups * (longest_prompt + rollout.group * rollout.max_length)
+    _, wanted = settings.engine_size(longest_prompt)
     slots = engine.cache_tokens or min(wanted, gpu_gib * GIB / 4 / per_token)
     scorers = math.ceil(sum(reward.uses_model for reward in settings.rewards) / ranks)
     return {

@@ -80,7 +80,7 @@ host() {
 has_two_nodes() { [[ $(api api/v0/nodes | grep -o '"ALIVE"' | wc -l) == 2 ]]; }
 has_trained() { [[ -s $RUN/metrics.jsonl || ! -e /proc/$1 ]]; }
 has_metrics() { get {$HEAD,$WORKER}:8080/metrics | grep ^ray_antiphon_train_ > /mnt/metrics.txt; }
-has_no_ray() { ! on "$1" "grep -qsE 'raylet|gcs_server|ray::' /proc/[0-9]*/comm"; }
+has_no_ray() { on "$1" "! grep -qsE 'raylet|gcs_server|ray::' /proc/[0-9]*/comm"; }
 get() { curl -sf -H @<(echo "Authorization: Bearer $(< ~/.ray/auth_token)") "$@"; }
 api() { get "127.0.0.1:8265/$1"; }
 
@@ -89,7 +89,7 @@ check_placement() {
 import json, sys
 actors = json.load(sys.stdin)["data"]["result"]["result"]
 nodes = [[a["node_id"] for a in actors if kind in a["class_name"]] for kind in sys.argv[1:]]
-assert all(nodes) and nodes[0] != nodes[1], nodes' RayTrainWorker :Policy-
+assert all(nodes) and set(nodes[0]).isdisjoint(nodes[1]), nodes' RayTrainWorker :Policy-
 }
 
 rehearse() {

@@ -55,6 +55,14 @@ def test_a_plan_that_cannot_fit_is_refused_with_the_numbers(overrides, fits, too
         plan.check_fit(nodes(*too_small))
 
 
+def test_a_share_must_fit_on_one_gpu():
+    rewards = ", ".join(f"{{kind: whisper, name: {name}}}" for name in "abc")
+    plan = plan_of(f"rewards=[{rewards}]", "placement.reward_gpus=0.6")
+    plan.check_fit(nodes(4))
+    with pytest.raises(SettingsError, match=r"0\.6 for reward-2"):
+        plan.check_fit(nodes(3))
+
+
 def test_a_seated_trainer_needs_no_more_gpus():
     plan, seats = plan_of("engine.gpus=1"), [Seat("node-0", "GPU-1")]
     plan.check_fit(nodes(1), seats)

@@ -1,5 +1,6 @@
 """Every setting of a run. Each part of the runtime is given only its own section."""
 
+import math
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -146,6 +147,14 @@ class Settings(Section):
             for key, defaults in FLOW_DEFAULTS.items()
             if isinstance(section := given.get(key, {}), dict)
         }
+
+    def engine_size(self, longest_prompt: int) -> tuple[int, int]:
+        """The most samples in flight on one replica, and their tokens with their prompts."""
+        rollout, engine = self.rollout, self.engine
+        group = max(rollout.group, self.eval.samples if self.data.eval else 0)
+        in_flight = math.ceil(rollout.prompts * (rollout.max_staleness + 1) / engine.replicas)
+        groups = min(in_flight, engine.max_batch // group)
+        return groups * group, groups * (longest_prompt + group * rollout.max_length)
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:

@@ -36,6 +36,8 @@ class EngineSpec:
     """The most samples that the run has in flight on one replica."""
     tokens: int
     """The tokens that they come to at their longest, prompts included."""
+    shares_gpu: bool = True
+    """With a trainer rank."""
     replica: int = 0
     """Which of `settings.replicas` this is."""
     refit: RefitSettings = field(default_factory=RefitSettings)

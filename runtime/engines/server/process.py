@@ -78,7 +78,7 @@ class ServerProcess:
     def _command(self, port: int) -> list[str]:
         spec, settings = self._spec, self._spec.settings
         options = ["--model-path", str(self._model)]
-        if spec.device == "cuda" and not settings.gpus:
+        if spec.device == "cuda" and spec.shares_gpu:
             options += ["--mem-fraction-static", _SHARE_OF_A_SHARED_GPU]
         if settings.kind == "sglang":
             program = ["-c", _SGLANG]
