@@ -409,8 +409,8 @@ def test_the_image_recipe_learns_across_a_resume_and_its_judge_agrees(cluster, t
 
 
 def test_the_video_recipe_raises_its_reward_and_leaves_clips(cluster, tmp_path):
-    run = antiphon.train("video", f"output={tmp_path}", "steps=12", "checkpoint.media_mb=0.5")
+    run = antiphon.train("video", f"output={tmp_path}", "steps=12", "checkpoint.media_mb=2")
     first, *_, last = lines(run, "eval")
     assert last["reward"] > first["reward"] + 0.05
-    assert 0 < sum(file.stat().st_size for file in run.glob("media/*/*.mp4")) <= 2**19
+    assert 0 < sum(file.stat().st_size for file in run.glob("media/*/*.mp4")) <= 2**21
     assert len(list(run.glob("eval/*/*.mp4"))) == 24
