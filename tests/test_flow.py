@@ -122,7 +122,7 @@ async def test_sampled_four_at_a_time_and_scored_alone_they_agree(pipeline, kind
 
 
 @pytest.mark.parametrize("random_weights", [False, True])
-async def test_in_bfloat16_they_agree_within_the_default_bound(pipeline, random_weights):
+async def test_in_bfloat16_they_agree_too(pipeline, random_weights):
     settings = settings_of(
         pipeline,
         model={"dtype": "bfloat16", "random_weights": random_weights},
