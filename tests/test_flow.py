@@ -392,8 +392,8 @@ def test_check_and_score_take_the_image_recipe(tmp_path):
     grey = (zero[:64] * 255 / 16).astype(np.uint8).reshape(8, 8)
     (tmp_path / "0.png").write_bytes(Image.from_pixels(grey).data)
     rows = [json.dumps({"prompt": "x", "digit": digit, "image": "0.png"}) for digit in (0, 1)]
-    (tmp_path / "rows").write_text("\n".join(rows))
-    right, wrong = antiphon.score("image", tmp_path / "rows")
+    (tmp_path / "rows.jsonl").write_text("\n".join(rows))
+    right, wrong = antiphon.score("image", tmp_path / "rows.jsonl")
     assert right["reward"] > 0.9 > 0.1 > wrong["reward"]
     assert (right["judge/reward"], wrong["judge/reward"]) == (1, 0)
 
