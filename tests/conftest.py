@@ -7,12 +7,21 @@ os.environ["GOMP_SPINCOUNT"] = "10000"
 
 import hypothesis
 import pytest
+import torch
 
 import placement.cluster
 from tests.support.models import WRITERS
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+STOCK_LOADER = torch.storage._load_from_bytes
+
+
+@pytest.fixture
+def without_megatron(monkeypatch):
+    """Importing megatron-core changes how tensors pickle. A replica never does, but tests have."""
+    monkeypatch.setattr(torch.storage, "_load_from_bytes", STOCK_LOADER)
 
 
 @pytest.fixture(scope="session")
