@@ -57,15 +57,16 @@ def _bar(title: str, log: Log, total: int, figure: str, ended: Future[None]) -> 
     def steps_done(line: Line | None) -> int:
         return int(line["step"]) + 1 if line else 0
 
-    # A log file gets a line now and then, not one for each refresh.
-    refresh = 0.1 if sys.stderr.isatty() else 20
-    with tqdm(
-        desc=title, total=total, initial=steps_done(log.last()), unit="step", mininterval=refresh
-    ) as bar:
-        is_over = False
+    done, line_due, is_over = steps_done(log.last()), 0.0, False
+    with tqdm(desc=title, total=total, initial=done, unit="step", disable=None) as bar:
         while not is_over:
             is_over = bool(wait([ended], _POLL_SECONDS).done)
-            if (line := log.last()) and steps_done(line) > bar.n:
-                bar.set_postfix({figure: f"{line[figure]:.3f}"}, refresh=False)
-                bar.update(steps_done(line) - bar.n)
-            yield int(bar.n)
+            if (line := log.last()) and steps_done(line) > done:
+                bar.set_postfix_str(status := f"{figure} {line[figure]:.3f}", refresh=False)
+                bar.update(steps_done(line) - done)
+                done = steps_done(line)
+                # Without a terminal there is no bar; a log gets a line now and then.
+                if bar.disable and (time.monotonic() > line_due or done == total):
+                    say(f"{title}: {done}/{total}, {status}")
+                    line_due = time.monotonic() + _REPORT_SECONDS
+            yield done

@@ -127,7 +127,9 @@ def test_a_layout_restores_and_steps_as_one_rank_does(single, spread, name):
     for kind in (WEIGHTS, *MOMENTS):
         assert_same_tensors(read(out / "resumed", kind=kind), read(alone / "first", kind=kind), 0)
         ours, theirs = (read(folder / "stepped", kind=kind) for folder in (out, alone))
-        assert_same_tensors(ours, theirs, tolerance)
+        # Adam turns a tiny gradient's rounding into a whole step, and LoRA's B is only such steps.
+        is_noisy = kind == WEIGHTS and "lora+bf16" in name
+        assert_same_tensors(ours, theirs, 2 * tolerance if is_noisy else tolerance)
     StoredState(out / "stepped").read_into(updates := torch.empty(1, 1), UPDATES, (1, 1))
     assert updates == 2
     for rank in range(size_of(name)):

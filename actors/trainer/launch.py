@@ -18,7 +18,10 @@ def launch(job: Job, name: str) -> Future[None]:
     trainer = DataParallelTrainer(
         lambda: _work(job),
         scaling_config=ray.train.ScalingConfig(
-            num_workers=job.settings.train.parallel.ranks, use_gpu=job.device == "cuda"
+            num_workers=job.settings.train.parallel.ranks,
+            use_gpu=job.device == "cuda",
+            # CPU ranks share the cores with everything else, so they must not wait for free ones.
+            resources_per_worker={"GPU": 1} if job.device == "cuda" else {"CPU": 0.01},
         ),
         run_config=ray.train.RunConfig(name=name, storage_path=str(job.settings.output / ".ray")),
     )
