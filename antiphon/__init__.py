@@ -1,4 +1,4 @@
-"""Reinforcement learning for speech and text models. Names load on first use, to start fast."""
+"""Reinforcement learning for generative models. Names load on first use, to start fast."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -74,7 +74,7 @@ def _score(arguments: argparse.Namespace) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="antiphon", description="Reinforcement learning for speech and text models."
+        prog="antiphon", description="Reinforcement learning for generative models."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     _recipe(_command(commands, "train", _train, "train; the same `output` resumes"))
