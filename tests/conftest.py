@@ -54,8 +54,12 @@ def cluster():
 
 
 def pytest_collection_modifyitems(items):
-    """Cluster tests run last, so that the quick ones fail first."""
+    """Quick tests run first, and those on the shared cluster last.
+
+    Tests with a cluster of their own come between: while a machine has two, Ray Train cannot tell
+    which dashboard to ask whether a driver has died, and never cleans up after it.
+    """
     for item in items:
         if "cluster" in item.fixturenames:
             item.add_marker(pytest.mark.cluster)
-    items.sort(key=lambda item: item.get_closest_marker("cluster") is not None)
+    items.sort(key=lambda item: ("cluster" in item.fixturenames, "cluster" in item.keywords))
