@@ -1,6 +1,5 @@
 """Everything that can be checked before a cluster starts or a model loads."""
 
-import inspect
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from runtime.config.run import Settings
 from runtime.data.dataset import Dataset
 from runtime.data.rows import data_files
 from runtime.errors import SettingsError
-from runtime.rewards.function import load_function
+from runtime.rewards.function import load_function, source_file
 from runtime.rewards.offline import check_rewards
 from runtime.storage.run_folder import fingerprint
 from runtime.trajectory import Ids
@@ -72,19 +71,20 @@ def fingerprints(settings: Settings, backend: Backend, *datasets: Dataset | None
     }
     voices = dict.fromkeys(file for data in datasets if data for file in data.voices.values())
     functions = {
-        f"rewards.{index}.function": load_function(reward.function)
+        f"rewards.{index}.function": _fingerprint_function(reward.function)
         for index, reward in enumerate(settings.rewards)
         if reward.kind == "python"
     }
     return {
-        **{key: _fingerprint_function(function) for key, function in functions.items()},
+        **functions,
         **({"reference_audio": fingerprint(*voices)} if voices else {}),
         "model.path": fingerprint(*backend.files(weights=not settings.model.random_weights)),
         **{key: fingerprint(*data_files(at)) for key, at in files.items() if at and at.exists()},
     }
 
 
-def _fingerprint_function(function: object) -> str:
-    """Covers the file that defines it, and not what that file imports."""
-    file = getattr(inspect.getmodule(function), "__file__", None)
-    return f"{getattr(function, '__name__', '')} {fingerprint(Path(file)) if file else ''}"
+def _fingerprint_function(reference: str) -> str:
+    """Covers its name and its file, and not what that file imports."""
+    load_function(reference)
+    file = source_file(reference)
+    return f"{reference.rpartition(':')[2]} {fingerprint(file) if file else ''}"

@@ -11,6 +11,7 @@ from runtime.audio import Audio
 from runtime.backends import load_backend
 from runtime.errors import RunFolderError
 from runtime.recipe import load_recipe
+from runtime.rewards.function import load_function
 from runtime.storage.durable import begin_folder
 from runtime.storage.ledger import Ledger
 from runtime.storage.logs import Log
@@ -110,6 +111,10 @@ def test_an_edited_reward_resumes_only_when_accepted_and_a_moved_one_freely(tmp_
         with RunFolder(settings.output).claim(settings, inputs):
             (settings.output / "ledger/step-000000").mkdir(parents=True, exist_ok=True)
 
+    claim_with("first.py", "def f(sample): return 1")
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other/first.py").write_text("def f(sample): return 3")
+    load_function(f"{tmp_path}/other/first.py:f")  # A namesake is not an edit.
     claim_with("first.py", "def f(sample): return 1")
     claim_with("moved.py", "def f(sample): return 1", "rewards.0.calls=1")
     with pytest.raises(RunFolderError, match=r"rewards\.0\.function was edited"):

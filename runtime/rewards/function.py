@@ -28,11 +28,7 @@ def load_function(reference: str) -> Function:
     """Imports "package.module:name" or "path/to/file.py:name"."""
     source, _, name = reference.rpartition(":")
     try:
-        if source.endswith(".py"):
-            module = _import_file(Path(source).expanduser().resolve())
-        else:
-            module = importlib.import_module(source)
-        function: Function = getattr(module, name)
+        function: Function = getattr(_import(source), name)
     except (Exception, SystemExit) as error:
         raise RewardError(f"cannot load the reward '{reference}': {_describe(error)}") from None
     try:
@@ -42,6 +38,18 @@ def load_function(reference: str) -> Function:
             f"the reward '{reference}' must be a function of one sample: {error}"
         ) from None
     return function
+
+
+def source_file(reference: str) -> Path | None:
+    """The file that a loadable reference names. A built-in module has none."""
+    file = getattr(_import(reference.rpartition(":")[0]), "__file__", None)
+    return Path(file) if file else None
+
+
+def _import(source: str) -> ModuleType:
+    if source.endswith(".py"):
+        return _import_file(Path(source).expanduser().resolve())
+    return importlib.import_module(source)
 
 
 @cache
