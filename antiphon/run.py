@@ -110,6 +110,8 @@ def _train(settings: Settings, inputs: prepare.Inputs, folder: RunFolder, stack:
         job = Job(settings, plan.device, demonstrations, Reinforcement(start, rollouts, sync))
         ended = launch(job, run)
         apps.start_serve()
+        if is_private:
+            stack.callback(apps.disconnect)
         seats = _seats(ended, sync, settings)
         _place(plan, seats, wanted, private, settings)
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ray import serve
-from ray.serve.context import _get_global_client
+from ray.serve.context import _get_global_client, _set_global_client
 from ray.serve.handle import DeploymentHandle
 
 from runtime.errors import SettingsError
@@ -34,6 +34,13 @@ def start_serve() -> None:
     """Serve's HTTP proxy is not needed. A Serve that is already running is left as it is."""
     if _get_global_client(raise_if_no_controller_running=False) is None:
         serve.start(proxy_location="Disabled")
+
+
+def disconnect() -> None:
+    """Call before a private cluster ends: Serve would take the next one for the same."""
+    if client := _get_global_client(raise_if_no_controller_running=False):
+        client.shutdown_cached_handles()
+    _set_global_client(None)
 
 
 def deploy(apps: Mapping[str, tuple[App, dict[str, Any]]]) -> None:

@@ -23,6 +23,7 @@ _JOINS = bool(os.environ.get("RAY_ADDRESS")) or "RAY_JOB_CONFIG_JSON_ENV_VAR" in
 _RAY_CAME_FIRST = "ray" in sys.modules
 
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 if not _JOINS and not _RAY_CAME_FIRST:
     # Despite its name, this is what makes the node's address 127.0.0.1 on Linux.
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
