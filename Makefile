@@ -18,7 +18,7 @@ lint: install
 install: .venv/installed
 
 lock: install
-	$(UV) pip compile --quiet pyproject.toml --group dev --no-header --no-annotate -o requirements.lock
+	$(UV) pip compile --quiet pyproject.toml --all-extras --group dev --no-header --no-annotate -o requirements.lock
 
 # Bytecode is compiled now, or each of a run's processes would do it at its first import.
 .venv/installed: requirements.lock pyproject.toml

@@ -14,22 +14,23 @@ import time
 from collections.abc import Coroutine, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
+from statistics import fmean
 from typing import Any
 
 from actors.dashboard import Dashboard
+from actors.evaluation import evaluate, refuse_failures
 from actors.sampler import Sampler
-from deployments.apps import Handle
+from runtime.agents.attempt import Call
+from runtime.agents.capture import Coords
 from runtime.config.run import Settings
 from runtime.data import order
 from runtime.data.dataset import Dataset
 from runtime.engines.base import Request
-from runtime.errors import RewardError
-from runtime.storage.durable import write_file
-from runtime.storage.ledger import step_name, store_media
-from runtime.storage.logs import encode_lines
+from runtime.storage.ledger import Entry
 from runtime.storage.run_folder import RunFolder
 from runtime.summary import sample_lines, summarise
-from runtime.trajectory import Group, Prompt, Version
+from runtime.trajectory import Group, Trajectory, Version
 
 _HEARTBEAT_SECONDS = 10
 _MOST_FAILING_STEPS = 3
@@ -40,6 +41,9 @@ class Wave:
     groups: list[Group]
     is_last: bool = False
     wants_refit: bool = False
+    wants_checkpoint: bool = False
+    """Of the version that the trainer holds: it is the best so far, or the run is to stop."""
+    wants_stop: bool = False
 
 
 @dataclass
@@ -50,35 +54,49 @@ class _Step:
     sealed: float = 0.0
     groups: list[Group] = field(default_factory=list)
     handed_out: int = 0
+    replaced: list[Group] = field(default_factory=list)
+    is_best: bool = False
+
+    def mark_generated(self) -> None:
+        self.generated = time.monotonic() - self.began
 
 
 class Rollouts:
     def __init__(
         self,
         settings: Settings,
+        folder: RunFolder,
         prompts: Dataset,
         held_out: Dataset | None,
         first_step: int,
         run: str,
     ) -> None:
         self._settings, self._prompts, self._held_out = settings, prompts, held_out
-        self._folder, self._dashboard = RunFolder(settings.output), Dashboard(run)
+        self._folder, self._dashboard = folder, Dashboard(run)
         self._steps: dict[int, _Step] = {settings.steps: _Step(size=0)}
         self._next_step = first_step
         self._evaluated = (self._folder.evaluations.last() or {}).get("step")
-        self._evaluating = self._wants_refit = False
+        self._evaluating = self._wants_refit = self._wants_stop = False
         self._failing_steps = 0
         self._tasks: set[asyncio.Task[None]] = set()
         self._failure: BaseException | None = None
         self._changed, self._published = asyncio.Event(), asyncio.Event()
 
-    async def connect(self, policies: Mapping[str, Handle], scorers: Sequence[Handle]) -> None:
-        self._sampler = Sampler(self._settings, policies, scorers, self._wait_for_refit)
+    async def connect(self, apps: Mapping[str, Any], own_handle: Any) -> None:
+        self._sampler = Sampler(self._settings, apps, self._wait_for_refit, own_handle)
+
+    async def complete(self, call: Call) -> tuple[Coords, Trajectory]:
+        """The gateway's way to the replicas."""
+        return await self._sampler.complete(call)
+
+    async def stop(self) -> None:
+        self._wants_stop = True
+        self._changed.set()
 
     async def publish(self, version: Version) -> None:
         """WeightSync calls this once every replica provably holds `version`."""
         settings = self._settings
-        self._wants_refit = False
+        self._sampler.version, self._wants_refit = version, False
         self._published.set()
         self._published = asyncio.Event()
         while self._next_step < min(
@@ -111,7 +129,8 @@ class Rollouts:
         line = {
             "step": step,
             **summarise(groups),
-            "flat_groups": sum(len({s.reward for s in g.scores} - {None}) < 2 for g in groups),
+            "flat_groups": sum(group.is_flat for group in groups),
+            **self._before_replacing(state),
             "weight_version": oldest,
             "staleness": step - oldest,
             **trained,
@@ -128,6 +147,8 @@ class Rollouts:
     def _next_wave(self, state: _Step) -> Wave | None:
         if self._failure is not None:
             raise self._failure
+        if self._wants_stop:
+            return Wave([], wants_checkpoint=True, wants_stop=True)
         if self._wants_refit:
             return Wave([], wants_refit=True)
         ready = sorted(state.groups[state.handed_out :], key=lambda group: group.slot)
@@ -137,10 +158,10 @@ class Rollouts:
             return None
         if is_last and state.size:
             is_patient = self._failing_steps + 1 < _MOST_FAILING_STEPS
-            is_failing = _refuse_failures(state.groups, tolerate_most=is_patient)
+            is_failing = refuse_failures(state.groups, tolerate_most=is_patient)
             self._failing_steps = self._failing_steps + 1 if is_failing else 0
         state.handed_out = len(state.groups)
-        return Wave(ready, is_last)
+        return Wave(ready, is_last, wants_checkpoint=is_last and state.is_best)
 
     def _is_worth_a_wave(self, groups: Sequence[Group]) -> bool:
         train = self._settings.train
@@ -148,64 +169,60 @@ class Rollouts:
         half_a_round = train.tokens_per_microbatch * train.parallel.shares / 2
         return tokens >= half_a_round and not self._settings.deterministic
 
+    def _before_replacing(self, state: _Step) -> dict[str, float]:
+        """Replacing drops prompts that are always or never solved, which skews `reward`."""
+        if not self._settings.rollout.replace_flat:
+            return {}
+        first = {group.slot: group for group in (*state.groups, *reversed(state.replaced))}
+        rewards = [s.reward for g in first.values() for s in g.scores if s.reward is not None]
+        unskewed = {"first_draw_reward": fmean(rewards)} if rewards else {}
+        return {"replaced_groups": len(state.replaced), **unskewed}
+
     async def _roll_out(self, step: int, slot: int) -> None:
-        settings, state, ledger = self._settings, self._steps[step], self._folder.ledger
-        group = ledger.find(step, slot, self._prompts.__getitem__)
-        if group is None:
-            position = step * settings.rollout.prompts + slot
-            epoch, row = order.draw(settings.seed, len(self._prompts), position)
-            prompt = self._prompts[row]
-            samples = await self._sampler.generate(self._request(prompt, epoch))
-            state.generated = time.monotonic() - state.began
-            scores = await self._sampler.score(prompt, samples)
-            group = Group(step, slot, prompt, tuple(samples), tuple(scores))
-            # A group with nothing to learn from is not worth keeping if its reward gets mended.
-            if any(score.reward is not None for score in scores):
-                group = await asyncio.to_thread(ledger.seal, group)
-            else:
-                group = await self._store(group, f"media/{step_name(step)}/{slot}")
-            state.sealed = time.monotonic() - state.began
-        state.groups.append(group)
+        settings, rollout, state = self._settings, self._settings.rollout, self._steps[step]
+        position = step * rollout.prompts + slot
+        draws = order.draws(settings.seed, len(self._prompts), position, settings.data.skip)
+        tried: list[Group] = []
+        for epoch, row, again in islice(draws, rollout.replace_flat + 1):
+            seeds = order.sample_seeds(settings.seed, epoch, row, rollout.group, again)
+            request = Request(
+                self._prompts[row],
+                seeds,
+                rollout.max_length,
+                rollout.temperature,
+                rollout.ignore_stop,
+            )
+            parts = self._sampler.apart(request)
+            sealed = (self._sealed(Entry(step, slot, again, i), part) for i, part in parts)
+            tried.append(Group.joining(step, slot, request.prompt, await asyncio.gather(*sealed)))
+            if not tried[-1].is_flat:
+                break
+        state.groups.append(tried.pop())
+        state.replaced += tried
+
+    async def _sealed(self, entry: Entry, request: Request) -> Group:
+        """Returns what the ledger holds, from an earlier start or else once it has been played."""
+        state, ledger = self._steps[entry.step], self._folder.ledger
+        if found := ledger.find(entry, request.prompt):
+            return found
+        staging = ledger.staging(entry.step)
+        played = await self._sampler.play(request, staging, state.mark_generated)
+        group = Group.joining(entry.step, entry.slot, request.prompt, [played])
+        # What has no score at all is not worth keeping if its reward gets mended.
+        if any(score.reward is not None for score in group.scores):
+            group = await asyncio.to_thread(ledger.seal, entry, group, played.manifest)
+        else:
+            group = await asyncio.to_thread(ledger.store_media, f"media/{entry.stem}", group)
+        staging.discard(call["staging_key"] for call in played.manifest)
+        state.sealed = time.monotonic() - state.began
+        return group
 
     async def _evaluate(self, step: int, held_out: Dataset) -> None:
-        folder = f"eval/{step_name(step)}"
-        # Each group's deadline starts with its turn, however large the held-out set is.
-        turns = asyncio.Semaphore(self._settings.engine.concurrency)
-
-        async def evaluate(row: int) -> Group:
-            async with turns:
-                prompt = held_out[row]
-                samples = await self._sampler.generate(self._request(prompt, None))
-                scores = await self._sampler.score(prompt, samples)
-                group = Group(step, row, prompt, tuple(samples), tuple(scores))
-                return await self._store(group, f"{folder}/{row}")
-
-        groups = await asyncio.gather(*map(evaluate, range(len(held_out))))
-        _refuse_failures(groups, tolerate_most=False)
-        lines = [
-            {**line, "prompt": held_out.rows[line["prompt_id"]]["prompt"]}
-            for line in sample_lines(groups)
-        ]
-        write_file(self._folder.path / folder / "samples.jsonl", encode_lines(lines))
-        summary = {"step": step, **summarise(groups)}
-        self._folder.evaluations.append([summary])
+        earlier = self._folder.held_out_rewards.values()
+        summary = await evaluate(self._sampler, self._settings, held_out, self._folder, step)
         self._dashboard.show("eval", summary)
+        self._steps[step].is_best = all(summary["reward"] > reward for reward in earlier)
         self._evaluating = False
-
-    def _request(self, prompt: Prompt, epoch: int | None) -> Request:
-        rollout, evaluation = self._settings.rollout, self._settings.eval
-        count, temperature = rollout.group, rollout.temperature
-        if epoch is None:
-            count = evaluation.samples
-            temperature = temperature if evaluation.temperature is None else evaluation.temperature
-        seeds = order.sample_seeds(self._settings.seed, epoch, prompt.id, count)
-        return Request(
-            prompt, seeds, rollout.max_length, temperature, rollout.ignore_stop, epoch is None
-        )
-
-    async def _store(self, group: Group, stem: str) -> Group:
-        samples = await asyncio.to_thread(store_media, self._folder.path, stem, group.samples)
-        return Group(group.step, group.slot, group.prompt, samples, group.scores)
 
     async def _wait_for_refit(self) -> None:
         self._wants_refit = True
@@ -222,16 +239,3 @@ class Rollouts:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(ended)
-
-
-def _refuse_failures(groups: Sequence[Group], *, tolerate_most: bool) -> bool:
-    """Returns whether most scores failed. That all of them did is never tolerated."""
-    scores = [score for group in groups for score in group.scores]
-    failures = [score.failure for score in scores if score.reward is None]
-    most_failed = 2 * len(failures) > len(scores)
-    if len(failures) == len(scores) or (most_failed and not tolerate_most):
-        raise RewardError(
-            f"the reward keeps failing, on {len(failures)} of the last {len(scores)} samples: "
-            f"{failures[-1]}"
-        )
-    return most_failed

@@ -4,16 +4,33 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from antiphon.api import check, export, score, serve_down, serve_status, serve_up, sft, train
+    from antiphon.api import (
+        check,
+        evaluate,
+        export,
+        score,
+        serve_down,
+        serve_status,
+        serve_up,
+        sft,
+        train,
+    )
+    from runtime.agents.players import Task
     from runtime.audio import Audio
     from runtime.errors import AntiphonError
+    from runtime.families.base import Family
+    from runtime.families.text import Text
     from runtime.rewards.base import Sample
 
 __all__ = [
     "AntiphonError",
     "Audio",
+    "Family",
     "Sample",
+    "Task",
+    "Text",
     "check",
+    "evaluate",
     "export",
     "score",
     "serve_down",
@@ -26,7 +43,10 @@ __all__ = [
 _HOMES = {
     "AntiphonError": "runtime.errors",
     "Audio": "runtime.audio",
+    "Family": "runtime.families.base",
     "Sample": "runtime.rewards.base",
+    "Task": "runtime.agents.players",
+    "Text": "runtime.families.text",
 }
 
 

@@ -7,6 +7,8 @@ from typing import Any, Literal
 from antiphon.recipes import find_recipe
 from runtime.config.run import Settings
 from runtime.config.train import SftSettings
+from runtime.errors import SettingsError
+from runtime.imports import without_collections
 from runtime.recipe import load_recipe
 
 
@@ -17,7 +19,8 @@ def _settings(recipe: str | Path, overrides: tuple[str, ...]) -> Settings:
 def train(recipe: str | Path, *overrides: str) -> Path:
     """Trains, or resumes, and returns the run folder."""
     settings = _settings(recipe, overrides)
-    from antiphon import progress, run
+    with without_collections():
+        from antiphon import progress, run
 
     if settings.about:
         progress.say(settings.about.strip())
@@ -40,18 +43,19 @@ def sft(recipe: str | Path, *overrides: str) -> Path:
 def check(recipe: str | Path, *overrides: str) -> dict[str, Any]:
     """Validates settings, data and placement, loading no weights."""
     settings = _settings(recipe, overrides)
-    from antiphon.prepare import check_inputs
+    from antiphon.prepare import check_inputs, longest_prompt
     from placement.cluster import all_gpus
     from placement.plan import make_plan
 
     inputs, gpus = check_inputs(settings), all_gpus()
     plan = make_plan(settings, has_gpus=any(gpus.values()))
+    longest = longest_prompt(settings, inputs.backend, inputs.prompts, inputs.held_out)
     report: dict[str, Any] = {
         "prompts": len(inputs.prompts),
         "first_prompt": inputs.prompts.rows[0]["prompt"],
-        "longest_prompt_tokens": inputs.prompts.longest,
+        "longest_prompt_tokens": longest,
         "held_out_prompts": len(inputs.held_out or ()),
-        **inputs.backend.describe(settings, inputs.longest_prompt, plan.device),
+        **inputs.backend.describe(settings, longest, plan.device),
         "placement": plan.describe(),
     }
     # With no GPU in sight, a GPU recipe is being checked for a cluster elsewhere.
@@ -67,11 +71,41 @@ def export(
     *,
     adapter: bool = False,
     standalone: bool = False,
+    trust: bool = False,
 ) -> int:
     """Writes a checkpoint in the format that the model came in, and returns its step."""
     from runtime import export
 
-    return export.export(Path(run), Path(destination), checkpoint, adapter, standalone)
+    return export.export(Path(run), Path(destination), checkpoint, adapter, standalone, trust)
+
+
+def evaluate(
+    run: str | Path,
+    *overrides: str,
+    checkpoint: Literal["best", "last"] | int = "best",
+    recipe: str | Path | None = None,
+    output: str | Path | None = None,
+    trust: bool = False,
+) -> dict[str, Any]:
+    """Compares a run's checkpoint, or an export, with the model that training started from."""
+    with without_collections():
+        from antiphon.judging import judge
+        from runtime.export import origin_of
+        from runtime.storage.run_folder import RunFolder
+
+    origin = origin_of(Path(run))
+    folder = RunFolder((origin[0] if origin else Path(run)).absolute())
+    if origin and not recipe and not folder.path.exists():
+        raise SettingsError(f"{run} came from {folder.path}, which is gone. Pass --recipe.")
+    if not recipe:
+        stored = folder.settings()
+        if not trust:
+            folder.refuse_strangers([*stored.code, *stored.urls])
+    settings = _settings(recipe or folder.path / "config.yaml", overrides)
+    if folder.path.exists():
+        settings = settings.model_copy(update={"output": folder.path})
+    model = (Path(run), origin[1]) if origin else checkpoint
+    return judge(settings, model, Path(output) if output else None)
 
 
 def serve_up(recipe: str | Path, *overrides: str) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import signal
 import sys
 from collections.abc import Callable
@@ -9,19 +10,24 @@ from typing import Any
 
 import antiphon
 from antiphon.recipes import BUILT_IN
-from runtime.errors import AntiphonError, RewardError
+from runtime.errors import AntiphonError, RewardError, Terminated
 
 
 def main() -> None:
-    arguments = _parser().parse_args()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    arguments = _arguments()
+    signal.signal(signal.SIGTERM, _terminate)
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
     try:
         arguments.command(arguments)
     except AntiphonError as error:
         sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as signalled:
         print("\nstopped. The same command resumes from the last checkpoint.", file=sys.stderr)
-        sys.exit(130)
+        sys.exit(143 if isinstance(signalled, Terminated) else 130)
+
+
+def _terminate(*_: object) -> None:
+    raise Terminated
 
 
 def _train(arguments: argparse.Namespace) -> None:
@@ -43,8 +49,14 @@ def _export(arguments: argparse.Namespace) -> None:
         arguments.checkpoint,
         adapter=arguments.adapter,
         standalone=arguments.standalone,
+        trust=arguments.trust,
     )
     print(f"the model after {step} steps is in {arguments.destination}")
+
+
+def _eval(arguments: argparse.Namespace) -> None:
+    options = {key: getattr(arguments, key) for key in ("checkpoint", "recipe", "output", "trust")}
+    print(json.dumps(antiphon.evaluate(arguments.run, *arguments.overrides, **options), indent=2))
 
 
 def _checkpoint(name: str) -> str | int:
@@ -72,6 +84,16 @@ def _score(arguments: argparse.Namespace) -> None:
         raise RewardError(f"{failures} rows could not be scored; each one's `failure` says why")
 
 
+def _arguments() -> argparse.Namespace:
+    """argparse stops collecting overrides at the first option."""
+    parser = _parser()
+    arguments, rest = parser.parse_known_args()
+    if rest and ("overrides" not in arguments or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    arguments.overrides = [*getattr(arguments, "overrides", ()), *rest]
+    return arguments
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="antiphon", description="Reinforcement learning for generative models."
@@ -83,12 +105,15 @@ def _parser() -> argparse.ArgumentParser:
     _recipe(score, file="rows of `prompt`, and `completion`, `audio`, `image` or `video`")
     _recipe(_command(commands, "sft", _sft, "run only the supervised warm start"))
 
+    judge = _command(commands, "eval", _eval, "compare a checkpoint or an export with its base")
+    _run(judge, "a run folder, or an export")
+    judge.add_argument("--recipe", help="for an export whose run is gone")
+    judge.add_argument("--output", help="a new folder, for the samples and a report")
+    _overrides(judge)
+
     export = _command(commands, "export", _export, "write the model in the format it came in")
-    export.add_argument("run", help="a run folder")
+    _run(export, "a run folder")
     export.add_argument("destination", help="a folder that does not exist yet")
-    export.add_argument(
-        "--checkpoint", type=_checkpoint, default="best", help="best, last or a step"
-    )
     export.add_argument("--adapter", action="store_true", help="LoRA as a peft adapter, not merged")
     export.add_argument("--standalone", action="store_true", help="a composite's text model alone")
 
@@ -113,6 +138,20 @@ def _recipe(parser: argparse.ArgumentParser, **between: str) -> None:
     parser.add_argument("recipe", help=f"a YAML file, or one of: {', '.join(BUILT_IN)}")
     for name, meaning in between.items():
         parser.add_argument(name, help=meaning)
+    _overrides(parser)
+
+
+def _run(parser: argparse.ArgumentParser, meaning: str) -> None:
+    parser.add_argument("run", help=meaning)
+    parser.add_argument(
+        "--checkpoint", type=_checkpoint, default="best", help="best, last or a step"
+    )
+    parser.add_argument(
+        "--trust", action="store_true", help="run the code that someone else's run names"
+    )
+
+
+def _overrides(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "overrides", nargs="*", default=[], metavar="key=value", help="such as train.lr=1e-5"
     )

@@ -1,18 +1,26 @@
 """Everything that can be checked before a cluster starts or a model loads."""
 
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from runtime.backends import load_backend
 from runtime.backends.base import Backend
 from runtime.config.run import Settings
+from runtime.data import order
 from runtime.data.dataset import Dataset
-from runtime.data.rows import data_files
+from runtime.data.rows import Rows, read_rows
+from runtime.data.sources import data_files
 from runtime.errors import SettingsError
-from runtime.rewards.function import load_function, source_file
-from runtime.rewards.offline import check_rewards
+from runtime.imports import require
+from runtime.rewards.settings import RewardSettings
 from runtime.storage.run_folder import fingerprint
 from runtime.trajectory import Ids
+from runtime.user_code import load_function, source_file
+
+# A file of up to this many rows is checked whole, however few of them the run draws.
+_FIRST_ROWS = 20_000
 
 
 @dataclass(frozen=True)
@@ -22,69 +30,120 @@ class Inputs:
     held_out: Dataset | None
     demonstrations: tuple[Dataset, list[Ids]] | None
 
-    @property
-    def longest_prompt(self) -> int:
-        return max(data.longest for data in (self.prompts, self.held_out) if data)
-
-
-def check_model(settings: Settings, *, download: bool) -> Backend:
-    """Reads no tensor, only their names and shapes. A hub model's need `download`."""
-    model = settings.model
-    backend = load_backend(model.path, weights=download and not model.random_weights)
-    is_stored = not model.random_weights and (download or Path(model.path).is_dir())
-    backend.check(settings, stored=is_stored)
-    return backend
-
-
-def check_demonstrations(settings: Settings, backend: Backend) -> tuple[Dataset, list[Ids]] | None:
-    if settings.sft is None:
-        return None
-    return backend.demonstrations(settings.sft.data or settings.data.train, settings.data.column)
-
 
 def check_inputs(settings: Settings) -> Inputs:
-    check_rewards(settings)
     if settings.rollout.group < 2:
         raise SettingsError("rollout.group=1 gives no advantage to learn from; use at least 2")
+    backend = check_parts(settings)
+    rows = _checked_rows(settings.data.train, settings, settings.rewards)
+    used = _drawn(settings, len(rows))
+    prompts = _prompts(rows, used, settings.rollout.max_length, settings, backend)
+    held_out = check_held_out(settings, backend) if settings.data.eval else None
+    return Inputs(backend, prompts, held_out, check_demonstrations(settings, backend))
+
+
+def check_parts(settings: Settings) -> Backend:
+    """Checks the model, the rewards and the agent."""
+    if not settings.rewards and not settings.agent:
+        raise SettingsError("rewards: the recipe has none")
+    for reward in settings.all_rewards:
+        reward.check()
+    if settings.agent and settings.agent.function:
+        load_function(settings.agent.function, "agent", "task")
+    if settings.log.wandb:
+        require("wandb")
     backend = check_model(settings, download=False)
-    for reward in settings.rewards:
+    for reward in settings.all_rewards:
         if reward.needs not in (None, *backend.makes):
             raise SettingsError(
                 f"the reward {reward.name} scores {reward.needs}, and {settings.model.path} "
                 f"makes {' and '.join(backend.makes)}"
             )
-    prompts = backend.prompts(settings.data.train, settings)
-    held_out = backend.prompts(settings.data.eval, settings) if settings.data.eval else None
-    if settings.engine.kind != "embedded" and any(d.voices for d in (prompts, held_out) if d):
-        raise SettingsError(
-            f"the data has `reference_audio`, and {settings.engine.kind}'s /generate has no field "
-            "for it. Use engine.kind=embedded to clone voices."
-        )
-    return Inputs(backend, prompts, held_out, check_demonstrations(settings, backend))
+    return backend
+
+
+def check_model(settings: Settings, *, download: bool) -> Backend:
+    """Reads no tensor, only their names and shapes. A hub model's need `download`."""
+    model = settings.model
+    backend = load_backend(model, download=download)
+    is_stored = not model.random_weights and (download or Path(model.path).is_dir())
+    backend.check(settings, stored=is_stored)
+    return backend
+
+
+def check_held_out(settings: Settings, backend: Backend) -> Dataset:
+    if not settings.data.eval:
+        raise SettingsError("data.eval: there are no held-out rows; add data.eval=FILE")
+    rows = _checked_rows(settings.data.eval, settings, settings.eval_rewards)
+    return _prompts(rows, range(len(rows)), settings.eval_length, settings, backend)
+
+
+def check_demonstrations(settings: Settings, backend: Backend) -> tuple[Dataset, list[Ids]] | None:
+    if settings.sft is None:
+        return None
+    file = settings.sft.data or settings.data.train
+    return backend.demonstrations(_checked_rows(file, settings, ()))
+
+
+def longest_prompt(settings: Settings, backend: Backend, *datasets: Dataset | None) -> int:
+    if settings.agent:
+        return min(settings.agent.max_tokens, backend.chat().context)
+    return max(data.longest for data in datasets if data)
 
 
 def fingerprints(settings: Settings, backend: Backend, *datasets: Dataset | None) -> dict[str, str]:
-    files = {
+    sources = {
         "data.train": settings.data.train,
         "data.eval": settings.data.eval,
         "sft.data": settings.sft and (settings.sft.data or settings.data.train),
     }
-    voices = dict.fromkeys(file for data in datasets if data for file in data.voices.values())
-    functions = {
-        f"rewards.{index}.function": _fingerprint_function(reward.function)
-        for index, reward in enumerate(settings.rewards)
-        if reward.kind == "python"
-    }
+    files = {key: [f for f in data_files(at) if f.exists()] for key, at in sources.items() if at}
+    voices = {f for data in datasets if data for i, f in data.voices.items() if i < _FIRST_ROWS}
+    files["reference_audio"] = sorted(voices)
+    files["model.path"] = backend.files(weights=not settings.model.random_weights)
     return {
-        **functions,
-        **({"reference_audio": fingerprint(*voices)} if voices else {}),
-        "model.path": fingerprint(*backend.files(weights=not settings.model.random_weights)),
-        **{key: fingerprint(*data_files(at)) for key, at in files.items() if at and at.exists()},
+        **{key: _fingerprint_code(reference) for key, reference in settings.code.items()},
+        **{key: fingerprint(*found) for key, found in files.items() if found},
     }
 
 
-def _fingerprint_function(reference: str) -> str:
+def _checked_rows(path: Path, settings: Settings, rewards: Sequence[RewardSettings]) -> Rows:
+    rows = read_rows(path, settings.data.column, settings.data.media)
+    for reward in rewards:
+        for place, row in rows.items():
+            with place:
+                reward.check_row(row["prompt"], row)
+    return rows
+
+
+def _prompts(
+    rows: Rows, used: Collection[int], max_length: int, settings: Settings, backend: Backend
+) -> Dataset:
+    if settings.agent:
+        backend.chat()
+        return Dataset.untokenised(rows, used)
+    prompts = backend.prompts(rows, used, max_length)
+    if settings.engine.kind != "embedded" and prompts.voices:
+        raise SettingsError(
+            f"the data has `reference_audio`, and {settings.engine.kind}'s /generate has no field "
+            "for it. Use engine.kind=embedded to clone voices."
+        )
+    return prompts
+
+
+def _drawn(settings: Settings, size: int) -> Collection[int]:
+    """The rows that the run can draw. Tokenising all of a large file would take minutes."""
+    rollout, skipped = settings.rollout, set(settings.data.skip)
+    if max(skipped, default=0) >= size or len(skipped) == size:
+        raise SettingsError(f"data.skip must leave some of data.train's rows, 0 to {size - 1}")
+    if (positions := settings.steps * rollout.prompts) >= size or size <= _FIRST_ROWS:
+        return range(size)
+    of_positions = (order.draws(settings.seed, size, at, skipped) for at in range(positions))
+    drawn = (draw.row for draws in of_positions for draw in islice(draws, rollout.replace_flat + 1))
+    return {*range(_FIRST_ROWS), *drawn}
+
+
+def _fingerprint_code(reference: str) -> str:
     """Covers its name and its file, and not what that file imports."""
-    load_function(reference)
     file = source_file(reference)
     return f"{reference.rpartition(':')[2]} {fingerprint(file) if file else ''}"

@@ -22,11 +22,11 @@ def say(message: str) -> None:
 def follow(
     ended: Future[None],
     settings: Settings,
+    folder: RunFolder,
     warms_up: bool,
     notices: Callable[[], list[str]] | None = None,
 ) -> None:
     """Returns when the job has ended, or raises its error. Only a GRPO job has `notices`."""
-    folder = RunFolder(settings.output)
     if warms_up and settings.sft:
         for done in _bar("warm start", folder.sft, settings.sft.steps, "loss", ended):
             if done == settings.sft.steps:
@@ -47,7 +47,12 @@ def follow(
 
 
 def _describe(evaluation: Line) -> str:
-    figures = [f"{k} {evaluation[k]:.3f}" for k in ("reward", "error_rate") if k in evaluation]
+    def figure(key: str) -> str:
+        low, high = (evaluation.get(f"{key}_change_{end}") for end in ("low", "high"))
+        change = "" if low is None else f" ({low:+.3f} to {high:+.3f} from the start)"
+        return f"{key} {evaluation[key]:.3f}{change}"
+
+    figures = [figure(key) for key in ("reward", "error_rate") if key in evaluation]
     return f"held out, after {evaluation['step']} steps: {', '.join(figures)}"
 
 

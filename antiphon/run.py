@@ -1,16 +1,17 @@
 """Wires a run: the cluster, the Serve apps, the actors and the Ray Train job."""
 
 import uuid
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from placement.cluster import cluster, free_gpus, has_gpus  # isort: skip (configures Ray first)
+from placement.cluster import cluster, free_gpus, has_gpus, own_node  # isort: skip (configures Ray first)
 
 import ray
+from ray.exceptions import RayActorError
 
 from actors.janitor import Janitor
 from actors.rollouts import Rollouts
@@ -20,44 +21,38 @@ from actors.weight_sync import WeightSync
 from antiphon import prepare, serving
 from antiphon.failures import explained
 from antiphon.progress import follow, say
+from antiphon.restarts import Restarts
 from deployments import apps
 from placement.plan import Plan, Seat, make_plan
 from placement.sharing import prove_shared, refuse_disposable
 from runtime.config.run import Settings
 from runtime.data.dataset import Dataset
-from runtime.errors import ProcessLostError, SettingsError
+from runtime.errors import SettingsError, Terminated
 from runtime.storage.run_folder import RunFolder
+from runtime.trackers import trackers
 from runtime.trajectory import Version
+from runtime.user_code import source_file
 
 
 def train(settings: Settings) -> None:
     refuse_disposable(settings.output)
     settings = RunFolder(settings.output).adopt_warm_start(settings)
     inputs = prepare.check_inputs(settings)
-    for reward in settings.rewards:
+    for reward in settings.all_rewards:
         reward.download()
-    with ExitStack() as stack:
+    with explained(), ExitStack() as stack:
         supervised = inputs.demonstrations[0] if inputs.demonstrations else None
         folder = _claim(settings, stack, inputs.prompts, inputs.held_out, supervised)
         for remark in folder.checkpoints.set_aside_damaged():
             say(remark)
         if _is_finished(folder, settings):
             say(f"{folder.path} holds {folder.last_checkpoint} steps. Raise `steps` to go on.")
-        deaths: Counter[int] = Counter()
+            return
+        is_private = _join_cluster(settings, stack)
+        restarts = Restarts(settings, folder, len(inputs.prompts))
         while not _is_finished(folder, settings):
-            try:
-                with explained(), ExitStack() as attempt:
-                    _train(settings, inputs, folder, attempt)
-            except ProcessLostError as error:
-                deaths[folder.last_checkpoint] += 1
-                if deaths[folder.last_checkpoint] > settings.restarts:
-                    raise ProcessLostError(
-                        f"{error}, and restarts={settings.restarts} are used up. It may be out of "
-                        "memory. The same command resumes."
-                    ) from None
-                say(f"{error}; starting again")
-            else:
-                break
+            with restarts.after_a_death(), explained(), ExitStack() as start:
+                _train(settings, inputs, folder.hand_over(), is_private, start)
 
 
 def sft(settings: Settings) -> None:
@@ -73,17 +68,22 @@ def sft(settings: Settings) -> None:
             plan = plan.without(plan.spots)
             with serving.admission(plan, settings):
                 plan.check_fit(free_gpus())
-                ended = launch(
-                    Job(settings, plan.device, demonstrations, None), _run_name(settings)
-                )
+                job = Job(settings, folder, plan.device, demonstrations, None)
+                ended = launch(job, _run_name(settings))
                 # Its first step shows that the trainer holds its GPUs.
                 while plan.gpus and not folder.sft.last() and not wait([ended], 1).done:
                     pass
-            follow(ended, settings, warms_up=True)
+            follow(ended, settings, folder, warms_up=True)
 
 
-def _train(settings: Settings, inputs: prepare.Inputs, folder: RunFolder, stack: ExitStack) -> None:
-    is_private = _join_cluster(settings, stack)
+def _train(
+    settings: Settings,
+    inputs: prepare.Inputs,
+    folder: RunFolder,
+    is_private: bool,
+    stack: ExitStack,
+) -> None:
+    """One start: everything but the cluster is new, and ends with `stack`."""
     plan = make_plan(settings, has_gpus=has_gpus())
     wanted = serving.apps_for(settings, inputs, plan)
     borrowed, remark = serving.borrow(settings, wanted, stack)
@@ -94,12 +94,11 @@ def _train(settings: Settings, inputs: prepare.Inputs, folder: RunFolder, stack:
 
     with serving.admission(plan, settings):
         plan.check_fit(free_gpus())
-        if not is_private:
-            # The janitor would do it too, but the next run may ask for these GPUs at once.
-            stack.callback(apps.remove, private.values())
-        start = _rewind(folder, inputs)
+        stack.push(partial(_remove_apps, private.values(), is_private))
+        start = _rewind(folder)
+        track = stack.enter_context(trackers(settings, folder))
         data = inputs.prompts, inputs.held_out
-        rollouts = _actor(stack, Rollouts, run, settings, *data, start.step, run)
+        rollouts = _actor(stack, Rollouts, run, settings, folder, *data, start.step, run)
         sync = _actor(stack, WeightSync, run, settings.refit, rollouts)
         if not is_private:
             say(f"in Ray's dashboard and metrics this is {run}")
@@ -107,26 +106,44 @@ def _train(settings: Settings, inputs: prepare.Inputs, folder: RunFolder, stack:
                 name=f"{run}-Janitor", namespace="antiphon", lifetime="detached", num_cpus=0
             ).remote(rollouts, list(private.values()))
         demonstrations = None if folder.warm_start.exists() else inputs.demonstrations
-        job = Job(settings, plan.device, demonstrations, Reinforcement(start, rollouts, sync))
-        ended = launch(job, run)
+        reinforcement = Reinforcement(start, rollouts, sync)
+        ended = launch(Job(settings, folder, plan.device, demonstrations, reinforcement), run)
         apps.start_serve()
-        if is_private:
-            stack.callback(apps.disconnect)
         seats = _seats(ended, sync, settings)
         _place(plan, seats, wanted, private, settings)
 
     names = {role: (borrowed | private)[role] for role in wanted}
-    rewards = {role: name for role, name in names.items() if role.startswith("reward")}
-    serving.wait_until_loaded(rewards, settings)
-    replicas = {name: apps.handle_of(name) for role, name in names.items() if role not in rewards}
-    ray.get(rollouts.connect.remote(replicas, list(map(apps.handle_of, rewards.values()))))
-    ray.get(sync.connect.remote(replicas))
-    follow(ended, settings, bool(demonstrations), lambda: ray.get(sync.notices.remote()))
+    policies = {role: name for role, name in names.items() if role.startswith("policy")}
+    serving.wait_until_loaded({r: name for r, name in names.items() if r not in policies}, settings)
+    handles = {role: apps.handle_of(name) for role, name in names.items()}
+    ray.get(rollouts.connect.remote(handles, rollouts))
+    ray.get(sync.connect.remote({name: handles[role] for role, name in policies.items()}))
+
+    def look() -> list[str]:
+        track()
+        return list(ray.get(sync.notices.remote()))
+
+    try:
+        follow(ended, settings, folder, bool(demonstrations), look)
+    except Terminated:
+        if folder.metrics.last():
+            say("writing a checkpoint; a second signal stops at once")
+            rollouts.stop.remote()
+            wait([ended], settings.checkpoint.grace)
+        raise
+
+
+def _remove_apps(names: Collection[str], is_private: bool, _: Any, error: Any, __: Any) -> None:
+    """Unless the cluster is about to end. The next start, or run, may want these GPUs at once."""
+    if not is_private or isinstance(error, Exception):
+        with suppress(RayActorError):
+            apps.remove(names)
 
 
 def _claim(settings: Settings, stack: ExitStack, *datasets: Dataset | None) -> RunFolder:
-    backend, folder = prepare.check_model(settings, download=True), RunFolder(settings.output)
-    stack.enter_context(folder.claim(settings, prepare.fingerprints(settings, backend, *datasets)))
+    backend = prepare.check_model(settings, download=True)
+    fingerprints = prepare.fingerprints(settings, backend, *datasets)
+    folder = stack.enter_context(RunFolder(settings.output).claim(settings, fingerprints))
     backend.complete([data for data in datasets if data], settings)
     return folder
 
@@ -137,19 +154,22 @@ def _is_finished(folder: RunFolder, settings: Settings) -> bool:
     return (folder.evaluations.last() or {}).get("step") == settings.steps
 
 
-def _rewind(folder: RunFolder, inputs: prepare.Inputs) -> Version:
+def _rewind(folder: RunFolder) -> Version:
     if restored := folder.last_checkpoint:
         say(f"resuming from step {restored}")
     folder.rewind(restored)
     if not folder.warm_start.exists():
         folder.sft.cut_from(0)
-    return Version(folder.ledger.begin_incarnation(restored, inputs.prompts.__getitem__), restored)
+    return Version(folder.ledger.begin_incarnation(restored), restored)
 
 
 def _join_cluster(settings: Settings, stack: ExitStack) -> bool:
     is_private = stack.enter_context(cluster())
-    model = Path(settings.model.path)
-    prove_shared(settings.output, [model] if model.is_dir() else [])
+    if is_private:
+        stack.callback(apps.disconnect)
+    model, family = Path(settings.model.path), settings.model.family
+    read_everywhere = [model, source_file(family) if family else None]
+    prove_shared(settings.output, [path for path in read_everywhere if path and path.exists()])
     return is_private
 
 
@@ -160,7 +180,9 @@ def _run_name(settings: Settings) -> str:
 
 def _actor(stack: ExitStack, kind: type, run: str, *arguments: Any) -> Any:
     name = f"{run}-{kind.__name__}"
-    actor: Any = ray.remote(kind).options(name=name, num_cpus=0).remote(*arguments)
+    # However many calls of agents wait there, the trainer's must get in.
+    options: Any = ray.remote(kind).options(name=name, num_cpus=0, max_concurrency=1_000_000)
+    actor: Any = options.remote(*arguments)
     stack.callback(ray.kill, actor)
     return actor
 
@@ -184,7 +206,6 @@ def _place(
 ) -> None:
     # Where the trainer landed decides what is left for the others.
     plan.check_fit(free_gpus(), seats)
-    apps.deploy(
-        {names[r]: (wanted[r], spot.actor_options(seats)) for r, spot in plan.spots.items()}
-    )
+    options = {role: spot.actor_options(seats, own_node()) for role, spot in plan.spots.items()}
+    apps.deploy({names[role]: (wanted[role], options[role]) for role in options})
     apps.wait_until_placed(list(names.values()), settings.refit.start_timeout)

@@ -77,8 +77,8 @@ def down(name: str | None) -> list[str]:
 
 
 def apps_for(settings: Settings, inputs: prepare.Inputs, plan: Plan) -> dict[str, apps.App]:
-    model = inputs.backend.identity(settings)
-    return apps_of(settings, plan, inputs.longest_prompt, model)
+    longest = prepare.longest_prompt(settings, inputs.backend, inputs.prompts, inputs.held_out)
+    return apps_of(settings, plan, longest, inputs.backend.identity(settings))
 
 
 def borrow(

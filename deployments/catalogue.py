@@ -4,6 +4,7 @@ import hashlib
 from typing import Any
 
 from deployments.apps import App
+from deployments.gateway import AgentGateway
 from deployments.policy import Policy
 from deployments.reward import Scorer
 from placement.plan import Plan
@@ -34,10 +35,12 @@ def apps_of(settings: Settings, plan: Plan, longest_prompt: int, model: str) -> 
         )
         identity = model, settings.model.dtype, engine.model_dump_json(), refit
         apps[f"policy-{replica}"] = _app(Policy, (spec,), *identity, *shared)
-    for index, reward in enumerate(settings.rewards):
+    for index, reward in enumerate(settings.all_rewards):
         arguments = reward, device if reward.uses_model else "cpu", settings.deterministic
         identity_json = reward.model_dump_json(exclude={"name", "weight"})
         apps[f"reward-{index}"] = _app(Scorer, arguments, identity_json, *shared)
+    if settings.agent:
+        apps["agent"] = _app(AgentGateway, (settings.agent, settings.model))
     return apps
 
 

@@ -1,22 +1,36 @@
 """Calls a replica, and gives its errors back as they were raised."""
 
 import asyncio
+from types import SimpleNamespace
 from typing import Any
 
+import ray
 from ray.exceptions import RayActorError, RayTaskError
 from ray.serve.exceptions import DeploymentUnavailableError
 
-from deployments.apps import Handle
 from runtime.errors import AntiphonError, ReplicaLostError
 
 
-async def call(replica: Handle, method: str, *arguments: Any) -> Any:
-    """Cancelling this also cancels the work in the replica."""
+class Local:
+    """A handle to an object in this process."""
+
+    def __init__(self, target: Any) -> None:
+        self.target = target
+
+    def __getattr__(self, method: str) -> SimpleNamespace:
+        def remote(*arguments: Any) -> Any:
+            return asyncio.ensure_future(getattr(self.target, method)(*arguments))
+
+        return SimpleNamespace(remote=remote)
+
+
+async def call(replica: Any, method: str, *arguments: Any) -> Any:
+    """Takes a Serve handle, an actor or a `Local`. Cancelling this also cancels the work there."""
     response = getattr(replica, method).remote(*arguments)
     try:
         return await response
     except asyncio.CancelledError:
-        response.cancel()
+        ray.cancel(response) if isinstance(response, ray.ObjectRef) else response.cancel()
         raise
     except RayTaskError as error:
         raise unwrap(error) from None

@@ -3,9 +3,12 @@
 import asyncio
 
 from deployments.ports import listen_on_node_address
+from runtime.agents.attempt import Call
+from runtime.agents.capture import Coords, capture
 from runtime.bounds import Bound
 from runtime.engines.base import Engine, EngineSpec, Request
 from runtime.errors import ReplicaLostError, TrajectoryError
+from runtime.imports import without_collections
 from runtime.refit.protocol import Bucket, Descriptor, Link
 from runtime.trajectory import Trajectory, Version
 
@@ -21,9 +24,10 @@ class Policy:
         self._is_known = False
 
     def _build(self, spec: EngineSpec) -> Engine:
-        from runtime.backends import load_backend
+        with without_collections():
+            from runtime.backends import load_backend
 
-        self._backend = load_backend(spec.model.path, weights=not spec.model.random_weights)
+        self._backend = load_backend(spec.model)
         return self._backend.engine(spec)
 
     async def generate(self, request: Request) -> list[Trajectory]:
@@ -34,6 +38,18 @@ class Policy:
         for sample in samples:
             self._backend.check_sample(sample)
         return samples
+
+    async def complete(self, call: Call) -> tuple[Coords, Trajectory]:
+        """Serves an agent's call. It is on disk before anyone hears of it."""
+        (sample,) = await self.generate(call.request)
+
+        def stage() -> tuple[Coords, Trajectory]:
+            kept = self._backend.chat().cut(sample, call.stops) if call.stops else sample
+            record, coords = capture(call.admission, call.request.prompt.tokens, kept)
+            call.staging.stage(record)
+            return coords, kept
+
+        return await asyncio.to_thread(stage)
 
     async def describe(self) -> Descriptor:
         self._is_known = True

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from deployments.ports import listen_on_node_address
 from runtime.bounds import Bound
+from runtime.imports import without_collections
 from runtime.rewards.base import Reward, Sample
 from runtime.rewards.settings import RewardSettings
 from runtime.trajectory import Score
@@ -27,8 +28,9 @@ class Scorer:
 
 
 def _build(settings: RewardSettings, device: str, deterministic: bool) -> Reward:
-    if settings.uses_model:
-        from runtime.devices import claim_device
+    with without_collections():
+        if settings.uses_model:
+            from runtime.devices import claim_device
 
-        claim_device(device, deterministic=deterministic)
-    return settings.build(device, deterministic)
+            claim_device(device, deterministic=deterministic)
+        return settings.build(device, deterministic)

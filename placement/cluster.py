@@ -24,6 +24,10 @@ _RAY_CAME_FIRST = "ray" in sys.modules
 
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+# Ray forks only to start a program, and gRPC would restart its threads in each such child.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+# A thread that calls Ray after its cluster has ended would start one with Ray's own defaults.
+os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
 if not _JOINS and not _RAY_CAME_FIRST:
     # Despite its name, this is what makes the node's address 127.0.0.1 on Linux.
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
@@ -85,6 +89,10 @@ def is_joining() -> bool:
     return _JOINS or ray.is_initialized()
 
 
+def own_node() -> str:
+    return str(ray.get_runtime_context().get_node_id())
+
+
 def has_gpus() -> bool:
     return bool(ray.cluster_resources().get("GPU"))
 
@@ -133,7 +141,7 @@ def private_cluster(**options: Any) -> Iterator[Any]:
                 context = _init(
                     address="local",
                     runtime_env={"env_vars": workers},
-                    _system_config=_NO_SPARE_WORKERS,
+                    _system_config=dict(_NO_SPARE_WORKERS),  # Ray writes into it.
                     **{"num_cpus": _LOGICAL_CPUS, "include_dashboard": False, **options},
                 )
             finally:

@@ -28,9 +28,13 @@ class Spot:
     """The trainer rank whose node and device it shares."""
     gpus: float = 0
     avoids_trainer: bool = False
+    with_driver: bool = False
+    """A user's code runs where it was found, with all that it imports and reads."""
 
-    def actor_options(self, seats: Sequence[Seat]) -> dict[str, Any]:
+    def actor_options(self, seats: Sequence[Seat], driver: str = "") -> dict[str, Any]:
         options: dict[str, Any] = {"num_cpus": 0, "num_gpus": self.gpus}
+        if self.with_driver:
+            options["label_selector"] = {"ray.io/node-id": driver}
         if self.avoids_trainer:
             nodes = ",".join(sorted({seat.node for seat in seats}))
             options["label_selector"] = {"ray.io/node-id": f"!in({nodes})"}
@@ -46,6 +50,8 @@ class Spot:
     def __str__(self) -> str:
         if self.beside is not None:
             return f"beside trainer rank {self.beside}"
+        if self.with_driver:
+            return "the driver's node"
         node = "a node without the trainer" if self.avoids_trainer else "any node"
         return f"{node}, {self.gpus:g} GPUs"
 
@@ -141,10 +147,12 @@ def make_plan(settings: Settings, *, has_gpus: bool, serving: bool = False) -> P
     for index in range(engine.replicas):
         own = spot(engine.gpus, 1, index, apart=placement.separate_nodes)
         spots[f"policy-{index}"] = Spot() if engine.is_attached else own
-    for index, reward in enumerate(settings.rewards):
+    for index, reward in enumerate(settings.all_rewards):
         if reward.uses_model:
             spots[f"reward-{index}"] = spot(placement.reward_gpus, _SERVED_REWARD_GPUS, -1 - index)
         elif not serving:
             # Served, a function would go on running after its file was edited.
-            spots[f"reward-{index}"] = Spot()
+            spots[f"reward-{index}"] = Spot(with_driver=reward.kind == "python")
+    if settings.agent and not serving:
+        spots["agent"] = Spot(with_driver=True)
     return Plan(device, ranks, spots)

@@ -10,6 +10,7 @@ from typing import Any
 import ray
 from ray.exceptions import ActorAlreadyExistsError
 
+from placement.cluster import own_node
 from runtime.errors import SettingsError
 
 _PROBE_SECONDS = 120
@@ -26,7 +27,7 @@ def claim(name: str, seconds: float, refusal: str) -> Iterator[None]:
     """Waits up to `seconds` for the cluster-wide `name`."""
     deadline = time.monotonic() + seconds
     # On the driver's node, so that the loss of another cannot free it.
-    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    here = {"ray.io/node-id": own_node()}
     named = ray.remote(Claim).options(
         name=name, namespace="antiphon", num_cpus=0, label_selector=here
     )
@@ -55,7 +56,7 @@ def refuse_disposable(output: Path) -> None:
 def prove_shared(output: Path, inputs: Sequence[Path]) -> None:
     """Has every node find a fresh file in `output`, and the `inputs` that its workers read."""
     nodes = [node for node in ray.nodes() if node["Alive"]]
-    if len(nodes) == 1 and nodes[0]["NodeID"] == ray.get_runtime_context().get_node_id():
+    if len(nodes) == 1 and nodes[0]["NodeID"] == own_node():
         return
     marker = output / f".probe-{uuid.uuid4().hex}"
     marker.touch()

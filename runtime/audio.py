@@ -2,6 +2,7 @@
 
 import io
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -9,8 +10,10 @@ import soundfile
 from numpy.typing import NDArray
 
 from runtime.errors import AntiphonError
+from runtime.imports import naming_extras
 
 Waveform = NDArray[np.float32]
+_FFMPEG_SUFFIXES = (".aac", ".m4a", ".mp4", ".webm", ".wma")
 
 
 class InvalidAudioError(AntiphonError, ValueError):
@@ -30,6 +33,28 @@ class Audio:
         file = io.BytesIO()
         soundfile.write(file, playable.clip(-1, 1), rate, format="WAV", subtype="PCM_16")
         return cls(file.getvalue())
+
+    @classmethod
+    def read(cls, file: Path) -> Self:
+        """Reads any common format. Those that libsndfile lacks, FFmpeg turns into WAV."""
+        if file.suffix.lower() not in _FFMPEG_SUFFIXES:
+            return cls(file.read_bytes())
+        with naming_extras():
+            import av
+
+        try:
+            with av.open(io.BytesIO(file.read_bytes()), "r") as clip:
+                rate, planar = clip.streams.audio[0].rate, av.AudioResampler("fltp")
+                frames = [f for frame in clip.decode(audio=0) for f in planar.resample(frame)]
+            channels: Waveform = np.hstack([frame.to_ndarray() for frame in frames], dtype="f4")
+        except (av.FFmpegError, IndexError, ValueError):
+            return cls(b"")
+        return cls.from_waveform(channels.mean(axis=0), rate)
+
+    @property
+    def seconds(self) -> float:
+        waveform, rate = self.waveform()
+        return len(waveform) / rate
 
     def waveform(self) -> tuple[Waveform, int]:
         """Returns mono samples and their rate."""

@@ -1,8 +1,8 @@
-"""Bounded concurrency with a bounded queue, kept inside a replica."""
+"""Bounds on how much goes on at once: inside a replica, and on the way to it."""
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 
 from runtime.errors import BusyError
 
@@ -24,3 +24,18 @@ class Bound:
                 yield
         finally:
             self._room += 1
+
+
+class Turns:
+    """Lets `room` callers in at a time, in their order of arrival, or one that must be alone."""
+
+    def __init__(self, room: int) -> None:
+        self._room, self._places, self._door = room, asyncio.Semaphore(room), asyncio.Lock()
+
+    @asynccontextmanager
+    async def take(self, *, alone: bool = False) -> AsyncIterator[None]:
+        async with AsyncExitStack() as places:
+            async with self._door:
+                for _ in range(self._room if alone else 1):
+                    await places.enter_async_context(self._places)
+            yield

@@ -55,3 +55,7 @@ class ProcessLostError(AntiphonError):
 
 class TrainingError(AntiphonError):
     """An update would be wrong, so it was not applied."""
+
+
+class Terminated(KeyboardInterrupt):
+    """SIGTERM. Unlike Ctrl-C, it leaves the trainer time for a checkpoint."""

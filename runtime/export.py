@@ -1,17 +1,17 @@
 """Turns a run's checkpoint into a model folder, one tensor at a time, with no cluster."""
 
+import json
 import os
 import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-import yaml
-
 from runtime.backends import load_backend
+from runtime.backends.base import Backend
 from runtime.config.run import Settings
 from runtime.errors import ModelError, RunFolderError, SettingsError
 from runtime.families.files import read_json
@@ -19,6 +19,7 @@ from runtime.storage import durable
 from runtime.storage.run_folder import RunFolder, fingerprint
 
 Choice = Literal["best", "last"] | int
+_ORIGIN = "antiphon.json"
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,8 @@ class Export:
     run: RunFolder
     settings: Settings
     step: int
-    adapter: bool
-    standalone: bool
+    adapter: bool = False
+    standalone: bool = False
 
 
 def export(
@@ -38,36 +39,51 @@ def export(
     checkpoint: Choice = "best",
     adapter: bool = False,
     standalone: bool = False,
+    trust: bool = False,
 ) -> int:
     """Returns the step of the checkpoint that it wrote."""
     if os.path.lexists(destination):
         raise SettingsError(f"{destination} exists, and export never overwrites; choose a new path")
-    run, settings = RunFolder(run_folder), _settings(run_folder / "config.yaml")
-    step, model, lora = _choose(run, checkpoint), settings.model, settings.train.lora
-    backend = load_backend(model.path, weights=not model.random_weights)
-    recorded = read_json(run_folder / "inputs.json").get("fingerprints", {})
-    if fingerprint(*backend.files(weights=not model.random_weights)) != recorded.get("model.path"):
+    run = RunFolder(run_folder)
+    settings = run.settings().model_copy(update={"output": run_folder})
+    if not trust:
+        run.refuse_strangers(settings.code.keys() & {"model.family"})
+    backend = load_backend(settings.model)
+    chosen = open_checkpoint(settings, backend, checkpoint)
+    if adapter and not settings.train.lora:
+        raise SettingsError(f"adapter: {run_folder} was trained without train.lora")
+    with _new_folder(destination) as folder:
+        backend.export(replace(chosen, adapter=adapter, standalone=standalone), folder)
+        run_from_here = os.path.relpath(run_folder.resolve(), destination.resolve())
+        origin = {"format": 1, "step": chosen.step, "run": run_from_here}
+        (folder / _ORIGIN).write_text(json.dumps(origin))
+    return chosen.step
+
+
+def open_checkpoint(settings: Settings, backend: Backend, choice: Choice) -> Export:
+    """Proves that the checkpoint is whole, and that the model it started from is unchanged."""
+    run, model = RunFolder(settings.output), settings.model
+    step, files = _choose(run, choice), backend.files(weights=not model.random_weights)
+    if fingerprint(*files) != run.fingerprints.get("model.path"):
         raise ModelError(
             f"{model.path} has changed since the run. Point model.path in "
-            f"{run_folder / 'config.yaml'} at the model that it started from."
+            f"{run.path / 'config.yaml'} at the model that it started from."
         )
     if problem := run.checkpoints.damage(step):
         raise RunFolderError(f"{problem}. Choose another --checkpoint.")
-    if lora and model.random_weights and not settings.sft:
+    if settings.train.lora and model.random_weights and not settings.sft:
         raise ModelError("the run adapted random weights, which are stored nowhere")
-    if adapter and not lora:
-        raise SettingsError(f"adapter: {run_folder} was trained without train.lora")
-    with _new_folder(destination) as folder:
-        backend.export(Export(run, settings, step, adapter, standalone), folder)
-    return step
+    return Export(run, settings, step)
 
 
-def _settings(file: Path) -> Settings:
-    try:
-        return Settings.model_validate(yaml.safe_load(file.read_bytes()))
-    except (OSError, yaml.YAMLError, ValueError) as error:
-        reason = " ".join(str(error).split())
-        raise RunFolderError(f"{file.parent} is not a readable run folder: {reason}") from None
+def origin_of(folder: Path) -> tuple[Path, int] | None:
+    """Returns the run and the step that an export came from."""
+    if not (file := folder / _ORIGIN).is_file():
+        return None
+    match read_json(file):
+        case {"format": 1, "run": str(run), "step": int(step)} if step > 0:
+            return (folder.resolve() / run).resolve(), step
+    raise ModelError(f"{file} is damaged, or needs a newer version of Antiphon")
 
 
 def _choose(run: RunFolder, choice: Choice) -> int:

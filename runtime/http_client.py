@@ -4,6 +4,7 @@ import asyncio
 import json
 import random
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +15,7 @@ from runtime.errors import EngineError
 
 _CONNECT_SECONDS = 10
 _LONGEST_BACKOFF = 2.0
+_RETRY_SECONDS = (0.5, 2)
 
 
 class UnreachableError(EngineError):
@@ -31,6 +33,7 @@ class Reply:
     text: str = field(repr=False)
     binary: bytes = field(default=b"", repr=False)
     """The body of a msgpack reply, which has no `text`."""
+    key_variable: str = KEY_VARIABLE
 
     def content(self) -> bytes:
         """Raises `EngineError` unless the call succeeded."""
@@ -42,8 +45,8 @@ class Reply:
         """Raises `EngineError` unless the call succeeded."""
         if self.status in (401, 403):
             raise EngineError(
-                f"{self.what} refused the key (HTTP {self.status}). Set {KEY_VARIABLE} to the "
-                "server's admin key."
+                f"{self.what} refused the key (HTTP {self.status}). Set {self.key_variable} to the "
+                "server's key."
             )
         try:
             content = json.loads(self.text)
@@ -59,13 +62,15 @@ class Reply:
 class Client:
     url: str
     key: str | None = field(default=None, repr=False)
+    key_variable: str = KEY_VARIABLE
+    """Where the key came from."""
 
     async def send(self, method: str, path: str, seconds: float | None, **content: Any) -> Reply:
         """Sends once, on a new connection: a kept one could be closing as the request leaves.
 
         `seconds` is None only where the caller keeps the deadline.
         """
-        what = f"{path} of {self.url}"
+        what = f"{path} of {self.url}" if path else self.url
         try:
             async with aiohttp.request(
                 method,
@@ -84,7 +89,7 @@ class Client:
             raise NoAnswerError(f"{what} did not answer in {seconds:g} s") from None
         if self.key and response.status != 200:
             text = text.replace(self.key, "***")
-        return Reply(what, response.status, text)
+        return Reply(what, response.status, text, key_variable=self.key_variable)
 
     async def submit(self, path: str, content: Callable[[], dict[str, Any]]) -> Reply:
         """Posts work that changes nothing, waiting out a full queue until the caller's deadline."""
@@ -93,6 +98,14 @@ class Client:
             await asyncio.sleep(backoff * random.uniform(0.5, 1))
             backoff = min(2 * backoff, _LONGEST_BACKOFF)
         return reply
+
+    async def insist(self, path: str, content: Callable[[], dict[str, Any]]) -> Reply:
+        """Submits, and tries again when the connection fails."""
+        for seconds in _RETRY_SECONDS:
+            with suppress(UnreachableError):
+                return await self.submit(path, content)
+            await asyncio.sleep(seconds)
+        return await self.submit(path, content)
 
 
 def _reason(content: Any) -> str:

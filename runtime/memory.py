@@ -135,7 +135,7 @@ def _neighbours(
     per_token = cache_bytes_per_token(family.backbone, dtype)
     _, wanted = settings.engine_size(longest_prompt)
     slots = engine.cache_tokens or min(wanted, gpu_gib * GIB / 4 / per_token)
-    scorers = math.ceil(sum(reward.uses_model for reward in settings.rewards) / ranks)
+    scorers = math.ceil(sum(reward.uses_model for reward in settings.all_rewards) / ranks)
     return {
         "engine": replicas * (dtype.itemsize * parameter_count(family) + _PROCESS),
         "kv_cache": replicas * slots * per_token,

@@ -8,7 +8,9 @@ from runtime.errors import ModelError
 DESCRIPTION_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 
 
-def model_folder(name: str, *, weights: bool = True, parts: Sequence[str] = ()) -> Path:
+def model_folder(
+    name: str, *, weights: bool = True, parts: Sequence[str] = (), also: Sequence[str] = ()
+) -> Path:
     """Returns the folder of `name`, downloading what is missing. No code is ever fetched.
 
     With `parts`, it downloads those subfolders instead of the top.
@@ -17,7 +19,7 @@ def model_folder(name: str, *, weights: bool = True, parts: Sequence[str] = ()) 
         return Path(name)
     from huggingface_hub import errors, snapshot_download
 
-    patterns = [*DESCRIPTION_FILES, "*.safetensors"] if weights else DESCRIPTION_FILES
+    patterns = [*DESCRIPTION_FILES, "*.safetensors", *also] if weights else DESCRIPTION_FILES
     wanted = [f"{part}/{pattern}" for part in parts for pattern in patterns] or patterns
     unwanted = ["*.fp16*"] if parts else ["*/*"]
     try:
@@ -28,3 +30,7 @@ def model_folder(name: str, *, weights: bool = True, parts: Sequence[str] = ()) 
             f"'{name}' is neither a folder nor a model that the hub gives you ({reason}). "
             "Check the name; for a gated model run `hf auth login`."
         ) from None
+
+
+def pipeline_indexes(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*model_index.json"))

@@ -8,6 +8,7 @@ import yaml
 from pydantic import ValidationError
 
 from runtime.config.run import Settings
+from runtime.data.sources import HUB
 from runtime.errors import SettingsError
 
 
@@ -79,15 +80,18 @@ def _anchor_inputs(tree: dict[str, Any], base: Path) -> None:
     def section(node: Any) -> dict[str, Any]:
         return node if isinstance(node, dict) else {}
 
+    def listed(node: Any) -> list[dict[str, Any]]:
+        return list(map(section, node)) if isinstance(node, list) else []
+
     for parent, key in (("data", "train"), ("data", "eval"), ("sft", "data")):
-        if key in (node := section(tree.get(parent))):
+        if key in (node := section(tree.get(parent))) and not str(node[key]).startswith(HUB):
             node[key] = _absolute(node[key], base)
-    rewards = tree.get("rewards")
-    rewards = list(map(section, rewards)) if isinstance(rewards, list) else []
+    model, agent = section(tree.get("model")), section(tree.get("agent"))
+    rewards = listed(tree.get("rewards")) + listed(section(tree.get("eval")).get("rewards"))
     # A model that is no folder is left as it is, to be looked up on the hub.
-    for node, key in ((section(tree.get("model")), "path"), *((r, "model") for r in rewards)):
+    for node, key in ((model, "path"), *((reward, "model") for reward in rewards)):
         if isinstance(folder := _absolute(node.get(key), base), str) and Path(folder).is_dir():
             node[key] = folder
-    for reward in rewards:
-        if ".py:" in str(reward.get("function")):
-            reward["function"] = _absolute(reward["function"], base)
+    for node, key in ((model, "family"), *((part, "function") for part in (agent, *rewards))):
+        if ".py:" in str(node.get(key)):
+            node[key] = _absolute(node[key], base)

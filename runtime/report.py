@@ -8,9 +8,7 @@ from typing import Any
 
 import jinja2
 
-from runtime.storage.durable import write_file
-from runtime.storage.ledger import step_name
-from runtime.storage.logs import Line, Log
+from runtime.storage.logs import Line
 from runtime.storage.run_folder import RunFolder
 
 _MOST_POINTS, _MOST_PROMPTS = 300, 24
@@ -62,7 +60,7 @@ def write_report(folder: RunFolder) -> None:
         compared=compared,
         rows=list(zip(*columns, strict=False)),
     )
-    write_file(folder.path / "report.html", page.encode())
+    folder.desk.write_file(folder.path / "report.html", page.encode())
 
 
 def _points(lines: Sequence[Line], key: str) -> Points:
@@ -74,5 +72,5 @@ def _points(lines: Sequence[Line], key: str) -> Points:
 
 
 def _first_samples(folder: RunFolder, step: int) -> list[Any]:
-    samples = Log(folder.path / "eval" / step_name(step) / "samples.jsonl").lines()
+    samples = folder.judged(step).lines()
     return [sample for sample in samples if sample["sample"] == 0][:_MOST_PROMPTS]

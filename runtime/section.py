@@ -1,9 +1,12 @@
 """The base of every group of settings."""
 
 import difflib
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+Reference = Annotated[str, Field(pattern=r"^.+:\w+$")]
+"""Names a user's code: `package.module:name` or `path/to/file.py:name`."""
 
 
 class Section(BaseModel):

@@ -1,7 +1,7 @@
 """Turns scored groups into the lines of the run's logs."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -14,6 +14,7 @@ def sample_lines(groups: Sequence[Group]) -> Iterator[dict[str, Any]]:
             optional = {
                 "text": sample.output.text,
                 "media": sample.output.media,
+                "messages": sample.output.messages,
                 "failure": score.failure,
                 "details": score.details or None,
             }
@@ -22,7 +23,7 @@ def sample_lines(groups: Sequence[Group]) -> Iterator[dict[str, Any]]:
                 "prompt_id": group.prompt.id,
                 "sample": index,
                 "reward": score.reward,
-                "length": len(sample),
+                "length": sample.length,
                 "stop": sample.stop,
                 "weight_version": int(sample.versions[0, 1]),
                 "incarnation": int(sample.versions[0, 0]),
@@ -43,11 +44,31 @@ def summarise(groups: Sequence[Group]) -> dict[str, float]:
         "reward": fmean(score.reward for score in scores if score.reward is not None),
         "samples": len(samples),
         "reward_failures": len(samples) - len(scores),
-        "length": fmean(map(len, samples)),
+        "length": fmean(sample.length for sample in samples),
         "truncated": fmean(sample.stop == Stop.TRUNCATED for sample in samples),
         **{key: fmean(values) for key, values in details.items()},
     }
-    if errors := next((key for key in details if key.endswith("/errors")), None):
-        units = errors.removesuffix("errors") + "units"
-        summary["error_rate"] = sum(details[errors]) / sum(details[units])
+    if asr := asr_name(details):
+        summary |= _error_rates(asr, [score.details for score in scores])
     return summary
+
+
+def asr_name(details: Iterable[str]) -> str | None:
+    """Returns the name of the first reward that counts errors."""
+    return next((key.removesuffix("/errors") for key in details if key.endswith("/errors")), None)
+
+
+def _error_rates(asr: str, details: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+    """A corpus's rate is all errors over all units; the other is the mean of its utterances'."""
+    by_language = defaultdict(list, {"": list(details)})
+    for utterance in details:
+        by_language[f"/{utterance[f'{asr}/language']}"].append(utterance)
+    rates = {}
+    for language, utterances in by_language.items():
+        errors, units, each = (
+            [utterance[f"{asr}/{key}"] for utterance in utterances]
+            for key in ("errors", "units", "error_rate")
+        )
+        rates[f"error_rate{language}"] = sum(errors) / sum(units)
+        rates[f"utterance_error_rate{language}"] = fmean(each)
+    return rates

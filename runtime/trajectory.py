@@ -1,9 +1,9 @@
 """What a policy did: the types that travel from the engine, through the ledger, to the trainer."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ from runtime.errors import TrajectoryError
 from runtime.pictures import Image, Video
 
 Row = Mapping[str, Any]
+Message = dict[str, Any]
 Ids = NDArray[np.int32]
 Mask = NDArray[np.bool_]
 Floats = NDArray[np.float32]
@@ -54,6 +55,8 @@ class Output:
     image: Image | None = None
     video: Video | None = None
     """Its soundtrack is `audio` too."""
+    messages: Sequence[Message] | None = None
+    """An agent's conversation, as its last call left it."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,9 @@ class Trajectory:
     context: Mapping[str, Floats] = field(default_factory=dict)
     """What the steps depended on besides the prompt's tokens and each other. An array that
     samples share is sent and stored once."""
+    parents: Ids | None = None
+    """[L]. An agent's calls form a tree, their prompts and tool results included. Its rows are in
+    depth-first order, and this is the row that each follows, or -1. None is one unbranched run."""
 
     def __post_init__(self) -> None:
         is_latent = self.actions.dtype == np.float32 and self.actions.ndim > 2
@@ -96,6 +102,11 @@ class Trajectory:
 
     def __len__(self) -> int:
         return len(self.actions)
+
+    @property
+    def length(self) -> int:
+        """The steps that the policy took. An agent's context is not among them."""
+        return len(self if self.parents is None else np.flatnonzero(self.mask))
 
     def check_actions(self, cells: int, choices: int) -> None:
         """Refuses actions that a model with this action space cannot have taken."""
@@ -122,6 +133,14 @@ class Score:
     """Logged with the sample; numbers are also averaged into the step's metrics."""
 
 
+class _Part(Protocol):
+    @property
+    def samples(self) -> Sequence[Trajectory]: ...
+
+    @property
+    def scores(self) -> Sequence[Score]: ...
+
+
 @dataclass(frozen=True)
 class Group:
     """The scored samples of one prompt, drawn as the `slot`-th prompt of `step`."""
@@ -131,6 +150,16 @@ class Group:
     prompt: Prompt
     samples: tuple[Trajectory, ...]
     scores: tuple[Score, ...]
+
+    @classmethod
+    def joining(cls, step: int, slot: int, prompt: Prompt, parts: Sequence[_Part]) -> Self:
+        samples = tuple(sample for part in parts for sample in part.samples)
+        return cls(step, slot, prompt, samples, tuple(s for part in parts for s in part.scores))
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether its rewards are all alike, so that it has nothing to teach."""
+        return len({score.reward for score in self.scores} - {None}) < 2
 
     @property
     def weight_steps(self) -> tuple[int, int]:

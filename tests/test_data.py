@@ -7,11 +7,11 @@ import pytest
 from pyarrow import parquet
 
 from runtime.data import order
-from runtime.data.dataset import load_prompts
 from runtime.data.rows import read_rows
 from runtime.errors import DataError, TrajectoryError
 from runtime.families import load_family
 from runtime.trajectory import Stop, Trajectory, Version, versions_of
+from tests.support.parts import prompts_in
 
 ROWS = [
     {"text": 'grüße, "zwei"; drei\nvier', "answer": "007"},
@@ -83,7 +83,7 @@ def test_a_text_file_has_a_prompt_a_line(tmp_path):
 def test_a_bad_row_is_reported_by_file_and_line(tmp_path, models, line, message):
     (tmp_path / "rows.jsonl").write_text('{"prompt": "w4"}\n\n' + line)
     with pytest.raises(DataError, match=rf"rows\.jsonl, line 3: .*{message}"):
-        load_prompts(tmp_path / "rows.jsonl", load_family(str(models["qwen3"])), [], 8)
+        prompts_in(tmp_path / "rows.jsonl", load_family(str(models["qwen3"])))
 
 
 @pytest.mark.parametrize(
@@ -111,8 +111,8 @@ def test_an_unusable_file_says_why(tmp_path, name, content, message):
 def test_each_epoch_draws_every_row_once_in_its_own_order():
     epochs = [[order.draw(0, 20, 20 * epoch + i) for i in range(20)] for epoch in range(2)]
     for epoch, draws in enumerate(epochs):
-        assert sorted(draws) == [(epoch, row) for row in range(20)]
-    assert [row for _, row in epochs[0]] != [row for _, row in epochs[1]]
+        assert sorted(draws) == [(epoch, row, 0) for row in range(20)]
+    assert [draw.row for draw in epochs[0]] != [draw.row for draw in epochs[1]]
     assert epochs[0] != [order.draw(1, 20, i) for i in range(20)]
 
 

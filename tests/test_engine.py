@@ -13,10 +13,9 @@ from runtime.engines.embedded.sampling import draw, random_stream
 from runtime.engines.embedded.slots import Slots
 from runtime.errors import EngineError, NoWeightsError
 from runtime.families import load_family
-from runtime.families.base import replay
 from runtime.trajectory import Stop, Version
 from tests.support.models import WRITERS, Reference
-from tests.support.parts import loaded_engine, new_engine, refit, request_of, tensors_of
+from tests.support.parts import loaded_engine, new_engine, refit, replay, request_of, tensors_of
 
 
 def assert_matches(reference, request, sample, steps=slice(None)):

@@ -16,7 +16,6 @@ from runtime.backends import load_backend
 from runtime.errors import ModelError, RunFolderError, SettingsError
 from runtime.export import export
 from runtime.recipe import load_recipe
-from runtime.storage.durable import begin_folder
 from runtime.storage.run_folder import RunFolder
 from runtime.training.sft import supervised_step
 from tests.support.models import Reference, write_higgs, write_omni, write_text
@@ -34,11 +33,11 @@ class Run:
         self.folder, self.weights = RunFolder(self.path), {}
         reference = Reference(model) if dtype == torch.float32 else None
         self.trees = trees_of(recorded_groups(model, reference)) if reference else []
-        with self.folder.claim(settings, fingerprints(settings, load_backend(settings.model.path))):
+        with self.folder.claim(settings, fingerprints(settings, load_backend(settings.model))):
             for step in range(1, steps + 1):
                 if self.trees:
                     supervised_step(self.trainer, self.trees)
-                self.trainer.save(partial := begin_folder(self.folder.checkpoint(step)))
+                self.trainer.save(partial := self.folder.desk.begin_folder())
                 self.folder.commit_checkpoint(partial, step, keep=3)
                 self.weights[step] = copy_of(self.trainer.weights())
 

@@ -22,8 +22,7 @@ from runtime.families.flow.transition import Gaussian, transition
 from runtime.objective import advantages
 from runtime.rewards.base import Sample
 from runtime.rewards.settings import PickScoreSettings, WhisperSettings
-from runtime.storage.durable import begin_folder
-from runtime.storage.ledger import Ledger
+from runtime.storage.ledger import Entry
 from runtime.storage.run_folder import RunFolder
 from runtime.trajectory import Version
 from tests.support import flow
@@ -184,12 +183,12 @@ async def test_a_restarted_replica_refuses_until_it_matches_the_trainer(pipeline
 
 
 async def test_the_ledger_gives_back_what_trains_the_same_and_caps_the_media(pipeline, tmp_path):
-    settings, ledger = settings_of(pipeline), Ledger(tmp_path)
+    settings, ledger = settings_of(pipeline), RunFolder(tmp_path).ledger
     trainer, engine = await started(settings)
     groups = await roll_out(engine)
     for step in range(4):
-        sealed = [ledger.seal(dataclasses.replace(group, step=step)) for group in groups]
-    found = [ledger.find(0, g.slot, lambda _, g=g: g.prompt) for g in groups]
+        sealed = [ledger.seal(Entry(step, group.slot), group) for group in groups]
+    found = [ledger.find(Entry(0, g.slot), g.prompt) for g in groups]
     assert (
         found[0].samples[0].context["prompt/tokens"] is found[0].samples[1].context["prompt/tokens"]
     )
@@ -309,8 +308,8 @@ async def test_diffusers_with_the_exported_adapter_makes_what_the_engine_does(
     settings = settings.model_copy(update={"output": tmp_path / "run"})
     short = settings_of(pipeline, train={"lr": 0.2})
     (trainer, _), run = await after_one_step(short), RunFolder(settings.output)
-    with run.claim(settings, fingerprints(settings, load_backend(str(pipeline)))):
-        trainer.save(partial := begin_folder(run.checkpoint(1)))
+    with run.claim(settings, fingerprints(settings, load_backend(settings.model))):
+        trainer.save(partial := run.desk.begin_folder())
         run.commit_checkpoint(partial, 1, keep=1)
     antiphon.export(run.path, tmp_path / "adapter")
     await publish(trainer, engine := new_engine(settings), 1)

@@ -13,13 +13,12 @@ from safetensors.torch import load_file, save_file
 from benchmarks.workloads import HIGGS_4B
 from runtime.errors import DataError, ModelError, TrajectoryError
 from runtime.families import load_family
-from runtime.families.base import replay
 from runtime.families.checkpoint import parameter_count, save_model, stored_weights
 from runtime.families.delay import delay, undelay
 from runtime.training.packing import Branch, Tree
 from runtime.trajectory import Stop
 from tests.support.models import write_higgs
-from tests.support.parts import assert_same_tensors, new_trainer, tensors_of
+from tests.support.parts import assert_same_tensors, new_trainer, replay, tensors_of
 
 BEGIN, END = 1024, 1025
 FRAMES = np.arange(80, dtype=np.int32).reshape(10, 8)

@@ -51,6 +51,39 @@ def test_each_step_is_predicted_from_exactly_its_own_history(trees):
     assert next(steps, None) is None
 
 
+@st.composite
+def attempts(draw):
+    """An agent's tree: a shared opening, then rows in depth-first order that fork anywhere."""
+    parents, path = [-1, 0], [0, 1]
+    for row in range(2, draw(st.integers(3, 14))):
+        del path[max(1, len(path) - draw(st.sampled_from([0, 0, 0, 1, 2, 9]))) :]
+        parents.append(path[-1])
+        path.append(row)
+    rows = range(len(parents))
+    tokens = [0, *(draw(st.integers(1, 2)) for _ in rows[1:])]
+    mask = [False, *(draw(st.booleans()) for _ in rows[1:])]
+    return Branch(np.int32(tokens)[:, None], np.array(mask)[:, None], parents=np.int32(parents))
+
+
+@given(st.lists(attempts(), min_size=1, max_size=3))
+def test_each_sampled_row_of_an_agents_tree_sees_exactly_its_ancestors(branches):
+    tree = Tree(np.zeros(0, np.int32), branches).with_shared_opening()
+    pack = pack_trees([tree], 1)
+    assert len(tree.prompt) and len(pack.positions) == tree.tokens
+    inputs = np.append(pack.prompt_inputs, pack.action_inputs)
+    steps = zip(pack.predictors, pack.targets, strict=True)
+    for branch in branches:
+        for row in np.flatnonzero(branch.mask):
+            predictor, target = next(steps)
+            history, at = [], row
+            while (at := branch.parents[at]) >= 0:
+                history.insert(0, branch.actions[at, 0])
+            seen = visible(pack.ends)[predictor]
+            assert list(inputs[seen]) == history and target == branch.actions[row]
+            assert list(pack.positions[seen]) == list(range(len(history)))
+    assert next(steps, None) is None
+
+
 @given(forests(), st.integers(1, 60), st.integers(1, 3))
 def test_every_sample_lands_once_with_its_prompt_and_within_the_budget(trees, budget, ranks):
     shares = distribute(trees, budget, ranks)

@@ -24,12 +24,11 @@ from runtime.errors import (
     TrajectoryError,
 )
 from runtime.families import load_family
-from runtime.families.base import replay
 from runtime.rewards.base import Sample
 from runtime.rewards.settings import Qwen3AsrSettings
 from runtime.trajectory import Prompt, Stop, Version
 from tests.support.models import WRITERS, Reference
-from tests.support.parts import FIRST, request_of, tensors_of
+from tests.support.parts import FIRST, replay, request_of, tensors_of
 from tests.support.runs import lines, write_recipe
 from tests.support.servers import KEY, Server, steer, write_interpreter
 from tests.support.wiring import Driver, new_policy

@@ -1,4 +1,5 @@
 import dataclasses
+import os
 from pathlib import Path
 
 import numpy as np
@@ -11,16 +12,15 @@ from runtime.audio import Audio
 from runtime.backends import load_backend
 from runtime.errors import RunFolderError
 from runtime.recipe import load_recipe
-from runtime.rewards.function import load_function
-from runtime.storage.durable import begin_folder
-from runtime.storage.ledger import Ledger
+from runtime.storage import lease
+from runtime.storage.ledger import Entry
 from runtime.storage.logs import Log
 from runtime.storage.run_folder import RunFolder
 from runtime.trajectory import Group, Output, Prompt, Score, Stop, Trajectory
+from runtime.user_code import load_function
 from tests.support.runs import write_recipe
 
 PROMPT = Prompt(0, {"prompt": "hello"}, np.int32([4, 5]))
-PROMPTS = [PROMPT].__getitem__
 AUDIO = Audio.from_waveform(np.float32([0, 0.5]), 24000)
 
 
@@ -35,36 +35,43 @@ def group_of(step, *weight_steps, slot=0):
     return Group(step, slot, PROMPT, samples, (Score(0.1, None, {"a": "b"}), Score(None, "why")))
 
 
+def seal(output, group):
+    return RunFolder(output).ledger.seal(Entry(group.step, group.slot), group)
+
+
+def find(output, step, slot=0):
+    return RunFolder(output).ledger.find(Entry(step, slot), PROMPT)
+
+
 def test_a_sealed_group_reads_back_whole_with_its_media_released(tmp_path):
     group = group_of(3, 2, 3)
-    sealed, found = Ledger(tmp_path).seal(group), Ledger(tmp_path).find(3, 0, PROMPTS)
+    sealed, found = seal(tmp_path, group), find(tmp_path, 3)
     assert (found.scores, found.prompt, found.weight_steps) == (group.scores, PROMPT, (2, 3))
     for ours, theirs in zip(found.samples, sealed.samples, strict=True):
         np.testing.assert_equal(dataclasses.asdict(ours), dataclasses.asdict(theirs))
     assert sealed.samples[0].output.audio is None
     assert (tmp_path / sealed.samples[0].output.media).read_bytes() == AUDIO.data
-    assert Ledger(tmp_path).find(3, 1, PROMPTS) is None
+    assert find(tmp_path, 3, 1) is None
 
 
-def test_the_first_seal_wins_and_a_damaged_one_is_named(tmp_path):
-    ledger = Ledger(tmp_path)
-    ledger.seal(group_of(0, 0))
-    with pytest.raises(FileExistsError):
-        ledger.seal(group_of(0, 0, 0))
+@pytest.mark.parametrize("damage", [lambda b: b[:-9], lambda b: b[:-60] + b"?" + b[-59:]])
+def test_the_first_seal_wins_and_a_damaged_one_is_named(tmp_path, damage):
+    seal(tmp_path, group_of(0, 0))
+    assert len(seal(tmp_path, group_of(0, 0, 0)).samples[0]) == 1
     (file,) = tmp_path.glob("ledger/*/*")
-    file.write_bytes(file.read_bytes()[:-9])
+    file.write_bytes(damage(file.read_bytes()))
     with pytest.raises(RunFolderError, match=f"{file} is damaged"):
-        ledger.find(0, 0, PROMPTS)
+        find(tmp_path, 0)
 
 
 def test_a_resume_keeps_only_what_surviving_weights_sampled(tmp_path):
-    ledger = Ledger(tmp_path)
-    assert ledger.begin_incarnation(0, PROMPTS) == 0
+    ledger = RunFolder(tmp_path).ledger
+    assert ledger.begin_incarnation(0) == 0
     groups = [group_of(3, 3), group_of(4, 3), group_of(4, 3, 4, slot=1), group_of(5, 4)]
     for group in groups:
-        ledger.seal(group)
-    assert ledger.begin_incarnation(3, PROMPTS) == 1
-    kept = [ledger.find(group.step, group.slot, PROMPTS) is not None for group in groups]
+        seal(tmp_path, group)
+    assert ledger.begin_incarnation(3) == 1
+    kept = [find(tmp_path, group.step, group.slot) is not None for group in groups]
     assert kept == [True, True, False, False]
     assert len(list(tmp_path.glob("ledger/*/*.superseded-1"))) == 2
 
@@ -91,7 +98,7 @@ def test_a_resume_refuses_changes_that_would_make_it_another_run(tmp_path):
     with claim(tmp_path, "train.lr=1"):
         pass
     with claim(tmp_path):  # Nothing has been sampled, so the correction is free.
-        Ledger(tmp_path).seal(group_of(0, 0))
+        seal(tmp_path, group_of(0, 0))
     saved = (tmp_path / "config.yaml").read_bytes()
     with pytest.raises(RunFolderError, match="seed was 0, and is now 1"), claim(tmp_path, "seed=1"):
         pass
@@ -107,25 +114,25 @@ def test_an_edited_reward_resumes_only_when_accepted_and_a_moved_one_freely(tmp_
         (tmp_path / name).write_text(source)
         recipe = write_recipe(tmp_path, models["llama"])
         settings = load_recipe(recipe, [f"rewards.0.function={tmp_path / name}:f", *overrides])
-        inputs = fingerprints(settings, load_backend(settings.model.path))
+        inputs = fingerprints(settings, load_backend(settings.model))
         with RunFolder(settings.output).claim(settings, inputs):
-            (settings.output / "ledger/step-000000").mkdir(parents=True, exist_ok=True)
+            seal(settings.output, group_of(0, 0))
 
     claim_with("first.py", "def f(sample): return 1")
     (tmp_path / "other").mkdir()
     (tmp_path / "other/first.py").write_text("def f(sample): return 3")
-    load_function(f"{tmp_path}/other/first.py:f")  # A namesake is not an edit.
+    load_function(f"{tmp_path}/other/first.py:f", "reward", "sample")  # A namesake is not an edit.
     claim_with("first.py", "def f(sample): return 1")
     claim_with("moved.py", "def f(sample): return 1", "rewards.0.calls=1")
     with pytest.raises(RunFolderError, match=r"rewards\.0\.function was edited"):
         claim_with("moved.py", "def f(sample): return 2")
-    claim_with("moved.py", "def f(sample): return 2", "accept_edited_rewards=true")
+    claim_with("moved.py", "def f(sample): return 2", "accept_edited_code=true")
 
 
 def test_a_run_goes_on_from_a_warm_start_that_its_recipe_does_not_mention(tmp_path):
     with claim(tmp_path, "sft.steps=7"):
         (tmp_path / "warm-start").mkdir()
-        Ledger(tmp_path).seal(group_of(0, 0))
+        seal(tmp_path, group_of(0, 0))
     assert RunFolder(tmp_path).adopt_warm_start(load_recipe(find_recipe("text"))).sft.steps == 7
     (tmp_path / "warm-start").rmdir()
     with pytest.raises(RunFolderError, match="is gone"), claim(tmp_path, "sft.steps=7"):
@@ -141,19 +148,44 @@ def test_a_folder_in_use_or_of_another_kind_is_left_alone(tmp_path):
     assert list(tmp_path.iterdir()) == [run]
 
 
+def test_a_stalled_driver_is_replaced_and_can_write_nothing_when_it_wakes(tmp_path):
+    with claim(tmp_path) as stalled:
+        workers = stalled.hand_over()
+        draft = workers.desk.begin_folder()
+        long_ago = (tmp_path / ".lock").stat().st_mtime - lease.STALLED_SECONDS - 1
+        os.utime(tmp_path / ".lock", (long_ago, long_ago))
+        with claim(tmp_path) as successor:
+            successor.metrics.append([{"step": 0}])
+            draft.mkdir(parents=True)  # As torch's checkpoint writer does.
+            for write in (
+                lambda: workers.commit_checkpoint(draft, 1, keep=1),
+                lambda: workers.desk.commit_folder(draft, workers.warm_start),
+                lambda: workers.ledger.seal(Entry(0, 0), group_of(0, 0)),
+                lambda: workers.metrics.append([{"step": 7}]),
+                lambda: stalled.rewind(0),
+                stalled.hand_over,
+            ):
+                with pytest.raises(RunFolderError, match="another run has taken over"):
+                    write()
+            assert successor.metrics.lines() == [{"step": 0}] and successor.ledger.is_empty
+            assert not successor.last_checkpoint and not successor.warm_start.exists()
+            committed(successor, 1)
+    assert sorted(path.name for path in tmp_path.glob(".*")) == [".lock"]
+
+
 def test_only_committed_checkpoints_count_and_old_ones_go_with_their_rollouts(tmp_path):
     folder = RunFolder(tmp_path)
     for step in (1, 2, 3):
-        folder.ledger.seal(group_of(step, step))
-        folder.commit_checkpoint(begin_folder(folder.checkpoint(step)), step, keep=2)
-    begin_folder(folder.checkpoint(4))
+        seal(tmp_path, group_of(step, step))
+        folder.commit_checkpoint(folder.desk.begin_folder(), step, keep=2)
+    folder.desk.begin_folder()
     assert folder.last_checkpoint == 3
     assert [folder.checkpoint(step).exists() for step in (1, 2, 3)] == [False, True, True]
-    assert [bool(folder.ledger.find(step, 0, PROMPTS)) for step in (1, 2, 3)] == [False, True, True]
+    assert [bool(find(tmp_path, step)) for step in (1, 2, 3)] == [False, True, True]
 
 
 def committed(folder, step):
-    partial = begin_folder(folder.checkpoint(step))
+    partial = folder.desk.begin_folder()
     (partial / "state").write_bytes(b"weights")
     folder.commit_checkpoint(partial, step, keep=2)
     return folder.checkpoint(step) / "state"

@@ -6,13 +6,11 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoTokenizer
 
-from runtime.data.dataset import load_prompts
 from runtime.errors import DataError, ModelError, TrajectoryError
 from runtime.families import load_family
-from runtime.families.base import replay
 from runtime.trajectory import Stop
 from tests.support.models import TEMPLATE, write_text
-from tests.support.parts import tensors_of
+from tests.support.parts import prompts_in, replay, tensors_of
 
 
 def column(*tokens):
@@ -54,7 +52,7 @@ def test_a_chat_without_a_template_is_refused_by_line(tmp_path):
     family = load_family(str(write_text(tmp_path, template=None)))
     (tmp_path / "rows.jsonl").write_text('\n{"prompt": [{"role": "user", "content": "w4"}]}')
     with pytest.raises(DataError, match=r"rows\.jsonl, line 2: .* no chat template"):
-        load_prompts(tmp_path / "rows.jsonl", family, [], 8)
+        prompts_in(tmp_path / "rows.jsonl", family)
 
 
 @pytest.mark.parametrize(

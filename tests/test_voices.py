@@ -7,7 +7,6 @@ import torch
 
 from antiphon.recipes import find_recipe
 from runtime.config.train import ObjectiveSettings
-from runtime.data.dataset import load_prompts
 from runtime.engines.base import Request
 from runtime.errors import DataError, ModelError
 from runtime.families import load_family
@@ -17,14 +16,14 @@ from runtime.families.voice_codec import higgs_encoder
 from runtime.training.grpo import GrpoStep
 from runtime.trajectory import PLACEHOLDER, Group, Prompt, Score
 from tests.support.models import Reference
-from tests.support.parts import loaded_engine, new_trainer
+from tests.support.parts import loaded_engine, new_trainer, prompts_in
 
 DEMO = find_recipe("speech").with_suffix("")
 
 
 def load(folder, family, **row):
     (folder / "rows.jsonl").write_text(json.dumps({"prompt": "window table", **row}))
-    return load_prompts(folder / "rows.jsonl", family, [], 8)
+    return prompts_in(folder / "rows.jsonl", family)
 
 
 async def test_engine_and_trainer_condition_on_the_reference_as_transformers_does(models):

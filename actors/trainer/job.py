@@ -5,6 +5,7 @@ from typing import Any
 
 from runtime.config.run import Settings
 from runtime.data.dataset import Dataset
+from runtime.storage.run_folder import RunFolder
 from runtime.trajectory import Ids, Version
 
 
@@ -18,6 +19,7 @@ class Reinforcement:
 @dataclass(frozen=True)
 class Job:
     settings: Settings
+    folder: RunFolder
     device: str
     demonstrations: tuple[Dataset, list[Ids]] | None
     """For the warm start, if that is still to do."""

@@ -9,6 +9,7 @@ import ray.train
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from actors.trainer.job import Job
+from runtime.imports import without_collections
 
 
 def launch(job: Job, name: str) -> Future[None]:
@@ -47,6 +48,7 @@ def _with_refit_folder(job: Job) -> Job:
 
 
 def _work(job: Job) -> None:
-    from actors.trainer.worker import work
+    with without_collections():
+        from actors.trainer.worker import work
 
     work(job)

@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 import ray.train
 
@@ -12,7 +12,6 @@ from actors.trainer.job import Reinforcement
 from actors.trainer.refit import Refit
 from actors.trainer.world import World
 from runtime.config.run import Settings
-from runtime.storage.durable import begin_folder
 from runtime.storage.run_folder import RunFolder
 from runtime.training.base import Learner
 from runtime.training.grpo import GrpoStep
@@ -22,19 +21,29 @@ from runtime.trajectory import Group, Version
 _REPORT_SECONDS = 5
 
 
+class _Stopped(Exception):
+    """The run was asked to stop, and its checkpoint is written."""
+
+
 class Loop:
     def __init__(
-        self, world: World, trainer: Learner, settings: Settings, job: Reinforcement
+        self,
+        world: World,
+        trainer: Learner,
+        settings: Settings,
+        folder: RunFolder,
+        job: Reinforcement,
     ) -> None:
         self._world, self._trainer, self._settings = world, trainer, settings
         self._start, self._rollouts = job.start, job.rollouts
         self._refit = Refit(world, trainer, job.weight_sync, settings.refit)
-        self._folder = RunFolder(settings.output)
+        self._folder = folder
+        self._saved_step, self._saved_at = job.start.step, time.monotonic()
         self._clock = _Clock()
         self._unreported = 0.0
 
     def run(self) -> None:
-        with closing(self._refit):
+        with closing(self._refit), suppress(_Stopped):
             self._run()
 
     def _run(self) -> None:
@@ -55,17 +64,21 @@ class Loop:
                 metrics = grpo.finish()
             self._publish(step + 1)
             self._record(step, metrics | clock.lap())
-            if (step + 1) % settings.checkpoint.every == 0 or step + 1 == settings.steps:
+            if self._is_checkpoint_due(step + 1):
                 self._checkpoint(step + 1)
         for _ in self._waves(settings.steps):  # Waits for the last evaluation.
             pass
 
     def _waves(self, step: int) -> Iterator[list[Group]]:
-        """Train workers accept no calls, so a restarted replica's refit is served from here."""
+        """Train workers accept no calls, so whatever is wanted of them is served from here."""
         wave = Wave([])
         while not wave.is_last:
             with self._clock.timing("wait"):
                 wave = self._world.ask(self._rollouts.wave, step)
+            if wave.wants_checkpoint:
+                self._checkpoint(step)
+            if wave.wants_stop:
+                raise _Stopped
             if wave.wants_refit:
                 self._publish(step)
             if wave.groups:
@@ -82,12 +95,21 @@ class Loop:
             self._unreported = 0
             ray.train.report(line)
 
+    def _is_checkpoint_due(self, step: int) -> bool:
+        every, seconds = self._settings.checkpoint.every, 60 * self._settings.checkpoint.minutes
+        is_late = self._world.lead(lambda: time.monotonic() - self._saved_at > seconds)
+        return is_late or step % every == 0 or step == self._settings.steps
+
     def _checkpoint(self, step: int) -> None:
+        """The gradient that has been added up so far is left as it is, and is no part of it."""
         folder, keep = self._folder, self._settings.checkpoint.keep
+        if step == self._saved_step:
+            return
         with self._clock.timing("checkpoint"):
-            partial = self._world.lead(lambda: begin_folder(folder.checkpoint(step)))
-            self._trainer.save(partial)
-            self._world.lead(lambda: folder.commit_checkpoint(partial, step, keep))
+            draft = self._world.lead(folder.desk.begin_folder)
+            self._trainer.save(draft)
+            self._world.lead(lambda: folder.commit_checkpoint(draft, step, keep))
+        self._saved_step, self._saved_at = step, time.monotonic()
 
 
 class _Clock:

@@ -6,7 +6,6 @@ from runtime.data import order
 from runtime.data.dataset import Dataset
 from runtime.families.base import sampled_cells
 from runtime.families.checkpoint import save_model
-from runtime.storage.durable import begin_folder, commit_folder
 from runtime.storage.run_folder import RunFolder
 from runtime.training.packing import Branch, Tree
 from runtime.training.sft import supervised_step
@@ -25,7 +24,7 @@ def warm_start(
     (prompts, actions), family = demonstrations, trainer.spec.family
 
     def example(position: int) -> Tree[Branch]:
-        _, row = order.draw(seed, len(prompts), position)
+        row = order.draw(seed, len(prompts), position).row
         branch = Branch(actions[row], sampled_cells(family, actions[row]))
         return Tree(prompts[row].tokens, [branch], prompts[row].codes)
 
@@ -34,10 +33,10 @@ def warm_start(
         metrics = supervised_step(trainer, list(map(example, batch)))
         if world.rank == 0:
             folder.sft.append([{"step": step, **metrics}])
-    partial = world.lead(lambda: begin_folder(folder.warm_start))
+    partial = world.lead(folder.desk.begin_folder)
     if world.rank == 0:
         save_model(family, trainer.weights(), partial)
     else:
         for _ in trainer.weights():  # Gathering each tensor takes every rank.
             pass
-    world.lead(lambda: commit_folder(partial))
+    world.lead(lambda: folder.desk.commit_folder(partial, folder.warm_start))

@@ -10,6 +10,7 @@ from actors.trainer.world import World
 from placement.plan import Seat
 from runtime.devices import gpu_uuid
 from runtime.errors import TrainingError
+from runtime.imports import without_collections
 
 
 def work(job: Job) -> None:
@@ -31,13 +32,14 @@ def work(job: Job) -> None:
 
 def _train(job: Job, world: World) -> None:
     # These take seconds to import, and the replicas start only once the seats are known.
-    from actors.trainer.loop import Loop
-    from runtime.backends import load_backend
-    from runtime.storage.run_folder import RunFolder
+    settings, folder = job.settings, job.folder
+    with without_collections():
+        from actors.trainer.loop import Loop
+        from runtime.backends import load_backend
 
-    settings, folder = job.settings, RunFolder(job.settings.output)
-    backend = load_backend(settings.model.path, weights=not settings.model.random_weights)
-    backend.join(settings, world.device, world.timeout)
+        backend = load_backend(settings.model)
+        backend.join(settings, world.device, world.timeout)
+        gc.freeze()  # Or every full collection would stall a step while it walks the libraries.
     if settings.sft and job.demonstrations:
         from actors.trainer.warm_start import warm_start
 
@@ -49,4 +51,4 @@ def _train(job: Job, world: World) -> None:
         trainer = backend.trainer(settings, world.device)
         if restored := job.reinforcement.start.step:
             trainer.load(folder.checkpoint(restored), restored)
-        Loop(world, trainer, settings, job.reinforcement).run()
+        Loop(world, trainer, settings, folder, job.reinforcement).run()

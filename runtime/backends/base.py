@@ -1,20 +1,31 @@
 """A model's family, together with the engines and the trainer that can run it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 
 from runtime.config.run import Settings
 from runtime.data.dataset import Dataset
+from runtime.data.rows import Rows
 from runtime.engines.base import Engine, EngineSpec
 from runtime.trajectory import Ids, Trajectory
 
 if TYPE_CHECKING:
+    from runtime.agents.chat import Chat
     from runtime.export import Export
     from runtime.training.base import Learner
     from runtime.training.trainer import Trainer
+
+
+class Compared(NamedTuple):
+    """Two sets of weights, as a refit would send them."""
+
+    base: Iterable[tuple[str, torch.Tensor]]
+    trained: Iterable[tuple[str, torch.Tensor]]
+    largest: int
+    """The bytes of the largest tensor."""
 
 
 class Backend(Protocol):
@@ -38,9 +49,13 @@ class Backend(Protocol):
         """Its part of what `antiphon check` prints."""
         ...
 
-    def prompts(self, file: Path, settings: Settings) -> Dataset: ...
+    def prompts(self, rows: Rows, used: Collection[int], max_length: int) -> Dataset: ...
 
-    def demonstrations(self, file: Path, column: str) -> tuple[Dataset, list[Ids]]: ...
+    def demonstrations(self, rows: Rows) -> tuple[Dataset, list[Ids]]: ...
+
+    def chat(self) -> "Chat":
+        """How an agent talks to it. Raises for a model that cannot."""
+        ...
 
     def complete(self, datasets: list[Dataset], settings: Settings) -> None:
         """Adds to the prompts whatever takes weights to compute."""
@@ -59,3 +74,9 @@ class Backend(Protocol):
     def trainer(self, settings: Settings, device: torch.device) -> "Learner": ...
 
     def export(self, export: "Export", folder: Path) -> None: ...
+
+    def compared(
+        self, settings: Settings, device: torch.device, trained: "Export | Path"
+    ) -> Compared:
+        """Takes a checkpoint, or the folder of an export."""
+        ...

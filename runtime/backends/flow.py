@@ -1,6 +1,6 @@
 """Image and video models, which diffusers and peft train through a LoRA adapter."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -8,15 +8,18 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
+from runtime.backends.base import Compared
 from runtime.config.flow import SIZES, FlowSettings
 from runtime.config.run import Settings
-from runtime.data.dataset import Dataset, checked_rows
+from runtime.data.dataset import Dataset
+from runtime.data.rows import Rows
 from runtime.devices import claim_device
 from runtime.engines.base import Engine, EngineSpec
 from runtime.errors import DataError, ModelError, SettingsError, TrajectoryError
 from runtime.families.flow import loading
 from runtime.families.flow.base import LATENTS, FlowFamily
 from runtime.families.flow.denoiser import FlowSpec
+from runtime.imports import require
 from runtime.storage.run_folder import fingerprint
 from runtime.training.flow.adapter import WEIGHTS_FILE, read_tensors
 from runtime.training.flow.trainer import FlowTrainer
@@ -25,6 +28,7 @@ from runtime.trajectory import Trajectory
 if TYPE_CHECKING:
     from runtime.export import Export
 
+_EXPORTED = "pytorch_lora_weights.safetensors"
 _NO_WARM_START = "sft: a flow model has no supervised warm start"
 
 
@@ -48,6 +52,7 @@ class FlowBackend:
 
     def check(self, settings: Settings, *, stored: bool) -> None:
         flow, name = settings.flow, settings.model.path
+        require("diffusers", "peft", "accelerate", "av")
         if flow is None:
             raise SettingsError(f"{name} is a flow model, so the recipe needs a `flow` section")
         if problem := next(_problems(settings, flow), None):
@@ -71,18 +76,18 @@ class FlowBackend:
             "latent_tokens": self.family.tokens(settings.flow),
         }
 
-    def prompts(self, file: Path, settings: Settings) -> Dataset:
-        """They have no tokens: the engine encodes each, and the trainer is given the result."""
-        rows = checked_rows(file, settings.rewards, settings.data.column)
+    def prompts(self, rows: Rows, used: Collection[int], max_length: int) -> Dataset:
         for place, row in rows.items():
             with place:
                 if not isinstance(row["prompt"], str):
                     raise DataError("a flow model's prompt is a text, not a chat")
-        offsets = np.zeros(len(rows) + 1, np.int64)
-        return Dataset(list(rows.values()), np.zeros(0, np.int32), offsets, {})
+        return Dataset.untokenised(rows, used)
 
-    def demonstrations(self, file: Path, column: str) -> NoReturn:
+    def demonstrations(self, rows: Rows) -> NoReturn:
         raise SettingsError(_NO_WARM_START)
+
+    def chat(self) -> NoReturn:
+        raise SettingsError(f"agent: {self.family.folder} is no text model")
 
     def complete(self, datasets: list[Dataset], settings: Settings) -> None:
         pass
@@ -125,7 +130,19 @@ class FlowBackend:
         assert lora
         stored = read_tensors(export.run.checkpoint(export.step) / WEIGHTS_FILE)
         tensors = {f"transformer.{name}": f for name, f in loading.scaled(stored, lora).items()}
-        save_file(tensors, folder / "pytorch_lora_weights.safetensors", metadata={"format": "pt"})
+        save_file(tensors, folder / _EXPORTED, metadata={"format": "pt"})
+
+    def compared(
+        self, settings: Settings, device: torch.device, trained: "Export | Path"
+    ) -> Compared:
+        assert settings.train.lora
+        if isinstance(trained, Path):
+            stored = loading.scaled(read_tensors(trained / _EXPORTED), settings.train.lora, -1)
+            adapter = {name.removeprefix("transformer."): f for name, f in stored.items()}
+        else:
+            adapter = dict(read_tensors(trained.run.checkpoint(trained.step) / WEIGHTS_FILE))
+        nothing = {name: torch.zeros_like(factor) for name, factor in adapter.items()}
+        return Compared(nothing.items(), adapter.items(), max(f.nbytes for f in adapter.values()))
 
     def _check_served(self, settings: Settings) -> None:
         assert settings.flow

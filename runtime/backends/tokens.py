@@ -1,12 +1,17 @@
 """Text and speech models, which megatron-core trains."""
 
+import math
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from runtime.agents.chat import Chat
+from runtime.backends.base import Compared
 from runtime.config.run import Settings
 from runtime.data.dataset import Dataset, load_demonstrations, load_prompts
+from runtime.data.rows import Rows
 from runtime.data.voices import ClonesVoices
 from runtime.devices import compute_dtype
 from runtime.engines import build_engine
@@ -14,6 +19,7 @@ from runtime.engines.base import Engine, EngineSpec
 from runtime.errors import SettingsError
 from runtime.families import checkpoint
 from runtime.families.base import Family
+from runtime.families.text import Text
 from runtime.storage.run_folder import RunFolder, fingerprint
 from runtime.training.layout import check_layout
 from runtime.trajectory import Ids, Trajectory
@@ -60,13 +66,16 @@ class TokenBackend:
             report["memory"] = {"gpu_gib": gib, **memory.describe()}
         return report
 
-    def prompts(self, file: Path, settings: Settings) -> Dataset:
-        return load_prompts(
-            file, self.family, settings.rewards, settings.rollout.max_length, settings.data.column
-        )
+    def prompts(self, rows: Rows, used: Collection[int], max_length: int) -> Dataset:
+        return load_prompts(rows, used, self.family, max_length)
 
-    def demonstrations(self, file: Path, column: str) -> tuple[Dataset, list[Ids]]:
-        return load_demonstrations(file, self.family, column)
+    def demonstrations(self, rows: Rows) -> tuple[Dataset, list[Ids]]:
+        return load_demonstrations(rows, self.family)
+
+    def chat(self) -> Chat:
+        if not isinstance(self.family, Text):
+            raise SettingsError(f"agent: {self.family.folder} is no text model")
+        return Chat(self.family)
 
     def complete(self, datasets: list[Dataset], settings: Settings) -> None:
         voiced = [data for data in datasets if data.voices]
@@ -96,12 +105,9 @@ class TokenBackend:
     def trainer(self, settings: Settings, device: torch.device) -> "Trainer":
         from runtime.training.trainer import Trainer
 
-        warm_start = RunFolder(settings.output).warm_start
         return Trainer(
             self._spec(settings, device),
-            checkpoint.stored_weights(self.family, warm_start)
-            if settings.sft
-            else self._base(settings, device),
+            self._start(settings, device),
             settings.train,
             settings.steps,
             keep_reference=settings.objective.kl > 0,
@@ -112,6 +118,32 @@ class TokenBackend:
         from runtime.backends.token_export import write_export
 
         write_export(self.family, export, folder)
+
+    def compared(
+        self, settings: Settings, device: torch.device, trained: "Export | Path"
+    ) -> Compared:
+        from runtime.backends.token_export import Trained
+
+        weights, dtype = self.family.weights, compute_dtype(settings.model, device.type)
+
+        def each(source: checkpoint.WeightSource) -> Iterator[tuple[str, torch.Tensor]]:
+            return ((weight.name, source(weight).to(dtype)) for weight in weights)
+
+        new: Iterator[tuple[str, torch.Tensor]]
+        if not isinstance(trained, Path):
+            new = ((name, t.to(dtype)) for name, t in Trained(self.family, trained).weights())
+        elif (trained / "adapter_config.json").exists():
+            raise SettingsError(f"{trained} is only an adapter; evaluate its run instead")
+        else:
+            new = each(checkpoint.stored_weights(self.family, trained))
+        largest = max(math.prod(weight.shape) for weight in weights) * dtype.itemsize
+        return Compared(each(self._start(settings, device)), new, largest)
+
+    def _start(self, settings: Settings, device: torch.device) -> checkpoint.WeightSource:
+        """Version 0."""
+        if settings.sft:
+            return checkpoint.stored_weights(self.family, RunFolder(settings.output).warm_start)
+        return self._base(settings, device)
 
     def _base(self, settings: Settings, device: torch.device) -> checkpoint.WeightSource:
         if settings.model.random_weights:

@@ -13,6 +13,7 @@ from pydantic import (
     model_validator,
 )
 
+from runtime.config.agent import AgentSettings
 from runtime.config.engine import EngineSettings, RefitSettings
 from runtime.config.flow import FLOW_DEFAULTS, FlowSettings
 from runtime.config.train import (
@@ -22,7 +23,7 @@ from runtime.config.train import (
     TrainSettings,
 )
 from runtime.rewards.settings import RewardSettings
-from runtime.section import Section
+from runtime.section import Reference, Section
 
 
 class ModelSettings(Section):
@@ -32,15 +33,21 @@ class ModelSettings(Section):
     """Starts from seeded random weights; the folder needs only a config and a tokenizer."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """Of engine and trainer alike. `auto` is bfloat16 on a GPU and float32 on a CPU."""
+    family: Reference | None = None
+    """Your own `Family`, as `path/to/file.py:Class`. By default the one for its `model_type`."""
 
 
 class DataSettings(Section):
     train: Path
-    """A JSONL, JSON, CSV, TSV, Parquet or text file, or a folder of them."""
+    """A JSONL, JSON, CSV, TSV, Parquet or text file; a folder or a `*` pattern; or `hf://datasets/…`."""
     eval: Path | None = None
     """Held-out rows. Without them nothing is evaluated."""
     column: str = "prompt"
-    """The column that holds the prompt: a text, or a list of chat messages."""
+    """The column that holds the prompt: a text, or a chat. `a.b` looks inside column `a`."""
+    media: tuple[str, ...] = ()
+    """More columns that hold a path, relative to the data file. Rewards get it made absolute."""
+    skip: tuple[NonNegativeInt, ...] = ()
+    """The `prompt_id`s of training rows to set aside. Others are drawn in their place."""
 
 
 class RolloutSettings(Section):
@@ -54,6 +61,8 @@ class RolloutSettings(Section):
     """Applied by the engine and by the trainer."""
     max_staleness: NonNegativeInt = 0
     """How many steps generation may run ahead of training. 0 is on-policy."""
+    replace_flat: NonNegativeInt = 0
+    """How often a group whose rewards are all alike is replaced by one of another prompt."""
     top_k: int | None = None
     """Refused unless off."""
     top_p: float | None = None
@@ -84,6 +93,17 @@ class EvalSettings(Section):
     """Samples of each held-out prompt."""
     temperature: NonNegativeFloat | None = None
     """0 is greedy. By default `rollout.temperature`."""
+    max_length: PositiveInt | None = None
+    """By default `rollout.max_length`."""
+    rewards: tuple[RewardSettings, ...] = ()
+    """What judges the held-out samples. By default `rewards`."""
+
+
+class LogSettings(Section):
+    tensorboard: bool = False
+    """Copies the metrics to `tensorboard/` in the run folder."""
+    wandb: str | None = None
+    """A Weights & Biases project to copy the metrics and settings to."""
 
 
 class PlacementSettings(Section):
@@ -121,8 +141,10 @@ class Settings(Section):
     data: DataSettings
     rewards: tuple[RewardSettings, ...] = ()
     """A sample's reward is their weighted sum."""
-    accept_edited_rewards: bool = False
-    """Resumes although a reward function's file has changed. Earlier scores stay as they are."""
+    agent: AgentSettings | None = None
+    """Makes each sample an agent's attempt, of any number of calls to the model."""
+    accept_edited_code: bool = False
+    """Resumes although a reward's or the agent's file has changed. Earlier scores stay."""
     rollout: RolloutSettings = RolloutSettings()
     flow: FlowSettings | None = None
     """For image and video models. It also changes a few defaults of other sections."""
@@ -134,6 +156,7 @@ class Settings(Section):
     refit: RefitSettings = RefitSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     eval: EvalSettings = EvalSettings()
+    log: LogSettings = LogSettings()
     placement: PlacementSettings = PlacementSettings()
     serve: ServeSettings = ServeSettings()
 
@@ -148,13 +171,43 @@ class Settings(Section):
             if isinstance(section := given.get(key, {}), dict)
         }
 
+    @property
+    def all_rewards(self) -> tuple[RewardSettings, ...]:
+        return self.rewards + (self.eval.rewards if self.data.eval else ())
+
+    @property
+    def eval_rewards(self) -> tuple[RewardSettings, ...]:
+        return self.eval.rewards or self.rewards
+
+    @property
+    def eval_length(self) -> int:
+        return self.eval.max_length or self.rollout.max_length
+
+    @property
+    def code(self) -> dict[str, str]:
+        """The user's code that it names, by setting."""
+        named = {"model.family": self.model.family}
+        named["agent.function"] = self.agent.function if self.agent else None
+        for key, rewards in (("rewards", self.rewards), ("eval.rewards", self.eval.rewards)):
+            for index, reward in enumerate(rewards):
+                named[f"{key}.{index}.function"] = getattr(reward, "function", None)
+        return {key: reference for key, reference in named.items() if reference}
+
+    @property
+    def urls(self) -> list[str]:
+        """The servers that would be sent samples."""
+        parts = (*self.rewards, *self.eval.rewards, self.agent)
+        return [url for part in parts if (url := getattr(part, "url", None))]
+
     def engine_size(self, longest_prompt: int) -> tuple[int, int]:
         """The most samples in flight on one replica, and their tokens with their prompts."""
         rollout, engine = self.rollout, self.engine
         group = max(rollout.group, self.eval.samples if self.data.eval else 0)
         in_flight = math.ceil(rollout.prompts * (rollout.max_staleness + 1) / engine.replicas)
         groups = min(in_flight, engine.max_batch // group)
-        return groups * group, groups * (longest_prompt + group * rollout.max_length)
+        length = max(rollout.max_length, self.eval_length if self.data.eval else 0)
+        prompts = group if self.agent else 1
+        return groups * group, groups * (prompts * longest_prompt + group * length)
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
@@ -167,8 +220,10 @@ class Settings(Section):
             raise ValueError(
                 f"a group of {largest} samples exceeds engine.max_batch={self.engine.max_batch}"
             )
-        if len(names := [reward.name for reward in self.rewards]) > len(set(names)):
-            raise ValueError(f"rewards need distinct names, not {names}; give each a `name`")
+        for rewards in (self.rewards, self.eval.rewards):
+            names = [part.name for part in (*rewards, self.agent) if part]
+            if len(names) > len(set(names)):
+                raise ValueError(f"rewards need distinct names, not {names}; give each a `name`")
         if self.deterministic and self.rollout.max_staleness:
             raise ValueError(
                 "deterministic needs rollout.max_staleness=0: otherwise timing decides which "

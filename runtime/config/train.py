@@ -117,6 +117,10 @@ class SftSettings(OptimizerSettings):
 class CheckpointSettings(Section):
     every: PositiveInt = 20
     """Steps between checkpoints. The last step always writes one."""
+    minutes: PositiveFloat = 30
+    """One is also written when this long has passed since the last."""
+    grace: PositiveFloat = 300
+    """Seconds that the trainer has to write one after SIGTERM."""
     keep: PositiveInt = 2
     """How many of the newest are kept."""
     media_mb: PositiveFloat | None = None

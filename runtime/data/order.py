@@ -1,6 +1,9 @@
 """Which row a step draws, and each sample's seed. Both depend on the run's seed alone."""
 
 import functools
+import itertools
+from collections.abc import Container, Iterator
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,20 +11,37 @@ from numpy.typing import NDArray
 _SHUFFLE, _TRAINING, _EVALUATION = range(3)
 
 
-def draw(seed: int, rows: int, position: int) -> tuple[int, int]:
-    """Returns the epoch and the row at a position of the endless, reshuffled order."""
+class Draw(NamedTuple):
+    epoch: int
+    row: int
+    again: int = 0
+    """How many rows came before it at its position. Each round has an order of its own."""
+
+
+def draw(seed: int, rows: int, position: int, again: int = 0) -> Draw:
+    """Returns what stands at a position of the endless, reshuffled order."""
     epoch, place = divmod(position, rows)
-    return epoch, int(_shuffled(seed, rows, epoch)[place])
+    return Draw(epoch, int(_shuffled(seed, rows, epoch, again)[place]), again)
 
 
-def sample_seeds(seed: int, epoch: int | None, prompt: int, count: int) -> tuple[int, ...]:
+def draws(seed: int, rows: int, position: int, skipped: Container[int]) -> Iterator[Draw]:
+    """Yields the position's row, and then its replacements."""
+    every = (draw(seed, rows, position, again) for again in itertools.count())
+    return (drawn for drawn in every if drawn.row not in skipped)
+
+
+def sample_seeds(
+    seed: int, epoch: int | None, prompt: int, count: int, again: int = 0
+) -> tuple[int, ...]:
     """Evaluations have no epoch: each reuses the same streams, so their results are paired."""
     key = (_EVALUATION, 0, prompt) if epoch is None else (_TRAINING, epoch, prompt)
-    stream = np.random.SeedSequence(seed, spawn_key=key)
-    return tuple(stream.generate_state(count, np.uint64).tolist())
+    return tuple(_stream(seed, key, again).generate_state(count, np.uint64).tolist())
 
 
-@functools.lru_cache(maxsize=2)
-def _shuffled(seed: int, rows: int, epoch: int) -> NDArray[np.int64]:
-    stream = np.random.SeedSequence(seed, spawn_key=(_SHUFFLE, epoch))
-    return np.random.default_rng(stream).permutation(rows)
+@functools.lru_cache(maxsize=16)
+def _shuffled(seed: int, rows: int, epoch: int, again: int) -> NDArray[np.int64]:
+    return np.random.default_rng(_stream(seed, (_SHUFFLE, epoch), again)).permutation(rows)
+
+
+def _stream(seed: int, key: tuple[int, ...], again: int) -> np.random.SeedSequence:
+    return np.random.SeedSequence(seed, spawn_key=(*key, again) if again else key)

@@ -1,31 +1,34 @@
-"""Reads a user's data file or folder into rows, and reports a bad one by file and number."""
+"""Reads a user's data into rows, and reports a bad one by file and number."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from runtime.data.formats import READERS, Place
+from runtime.data.sources import data_files
 from runtime.errors import DataError
+from runtime.imports import without_collections
 from runtime.trajectory import Row
 
-
-def data_files(path: Path) -> list[Path]:
-    """A folder stands for the data files right inside it, in the order of their names."""
-    if not path.is_dir():
-        return [path]
-    files = (file for file in path.iterdir() if file.suffix.lower() in READERS)
-    return sorted(file for file in files if not file.name.startswith("."))
+Rows = dict[Place, Row]
+_MEDIA = frozenset({"audio", "image", "video", "reference_audio"})
 
 
-def read_rows(path: Path, column: str = "prompt") -> dict[Place, Row]:
-    """Every row has a valid `prompt`, taken from `column`."""
-    rows = {}
+def read_rows(path: Path, column: str = "prompt", media: Collection[str] = ()) -> Rows:
+    """Every row has a valid `prompt`, taken from `column`, and its media's paths are absolute."""
+    rows: Rows = {}
+    paths = _MEDIA.union(media)
     for file in data_files(path):
         if not (reader := READERS.get(file.suffix.lower())):
             raise DataError(f"{file} is neither a folder nor a file ending in {', '.join(READERS)}")
         try:
-            for number, value in reader(file, column):
-                with (place := Place(file, number)):
-                    rows[place] = _checked(value, column)
+            with without_collections():
+                for number, value in reader(file, column):
+                    with (place := Place(file, number)):
+                        row = _checked(value, column)
+                    for key in paths.intersection(row):
+                        row[key] = _beside(file, row[key])
+                    rows[place] = row
         except OSError as error:
             raise DataError(f"cannot read {file}: {error.strerror or 'no such file'}") from None
         except UnicodeDecodeError:
@@ -35,36 +38,47 @@ def read_rows(path: Path, column: str = "prompt") -> dict[Place, Row]:
     return rows
 
 
-def _checked(value: Any, column: str) -> Row:
+def _beside(file: Path, path: object) -> object:
+    """A path that was written on Windows has backslashes."""
+    is_path = isinstance(path, str) and path and "://" not in path
+    return str(file.absolute().parent / str(path).replace("\\", "/")) if is_path else path
+
+
+def _checked(value: Any, column: str) -> dict[str, Any]:
     row = {column: value} if isinstance(value, str) else value
     if not isinstance(row, dict):
         raise DataError(f'a row must be a text or one object, such as {{"{column}": "..."}}')
-    if column not in row:
-        raise DataError(
-            f"the row has no `{column}`, only {', '.join(map(repr, row)) or 'nothing'}; "
-            "data.column chooses the column"
-        )
-    prompt = row["prompt"] = row[column]
+    prompt = row["prompt"] = row[column] if column in row else _inside(row, column)
     if not (prompt.strip() if isinstance(prompt, str) else _is_chat(prompt)):
         raise DataError(
             f"`{column}` must be a text, or a list of messages with `role` and `content`"
         )
     try:
-        for text in [prompt] if isinstance(prompt, str) else (m["content"] for m in prompt):
-            text.encode()
+        for text in [prompt] if isinstance(prompt, str) else (m.get("content") for m in prompt):
+            (text or "").encode()
     except UnicodeEncodeError:
         raise DataError("the prompt holds half of a \\u surrogate pair") from None
     return row
 
 
+def _inside(row: dict[str, Any], column: str) -> Any:
+    found: Any = row
+    for key in column.split("."):
+        if not isinstance(found, dict) or key not in found:
+            raise DataError(
+                f"the row has no `{column}`, only {', '.join(map(repr, row)) or 'nothing'}; "
+                "data.column chooses the column"
+            )
+        found = found[key]
+    return found
+
+
 def _is_chat(prompt: Any) -> bool:
-    return (
-        isinstance(prompt, list)
-        and bool(prompt)
-        and all(
-            isinstance(message, dict)
-            and isinstance(message.get("role"), str)
-            and isinstance(message.get("content"), str)
-            for message in prompt
-        )
-    )
+    return isinstance(prompt, list) and bool(prompt) and all(map(_is_message, prompt))
+
+
+def _is_message(message: Any) -> bool:
+    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+        return False
+    content = message.get("content")
+    return isinstance(content, str) or (content is None and bool(message.get("tool_calls")))

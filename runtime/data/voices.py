@@ -1,12 +1,14 @@
 """Voice cloning: a row's `reference_audio` and `reference_text` become part of its prompt."""
 
+import io
 from collections.abc import Callable
+from functools import lru_cache
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 import soundfile
 
-from runtime.audio import Waveform
+from runtime.audio import Audio, Waveform
 from runtime.errors import DataError
 from runtime.trajectory import Ids, Row
 
@@ -29,10 +31,8 @@ class ClonesVoices(Protocol):
     def voice_encoder(self, *, random_weights: bool) -> VoiceEncoder: ...
 
 
-def add_voice(
-    family: object, row: Row, ids: list[int], folder: Path
-) -> tuple[list[int], Path | None]:
-    """Returns the row's whole prompt and its reference file, of which only the header is read."""
+def add_voice(family: object, row: Row, ids: list[int]) -> tuple[list[int], Path | None]:
+    """Returns the row's whole prompt and its reference file."""
     name, transcript = row.get("reference_audio"), row.get("reference_text")
     if not name:
         if transcript:
@@ -42,12 +42,21 @@ def add_voice(
         raise DataError("the row has `reference_audio`, and this model cannot clone a voice")
     if not isinstance(name, str) or not isinstance(transcript, str | None):
         raise DataError("`reference_audio` must be a path, and `reference_text` a text")
-    file = folder / name
+    return family.with_voice(ids, transcript, *measure(Path(name))), Path(name)
+
+
+def measure(file: Path) -> tuple[int, int]:
+    """Returns a reference's samples and their rate."""
     try:
-        header = soundfile.info(file)
-    except soundfile.LibsndfileError:
+        return _measure(file, file.stat().st_mtime_ns)
+    except (OSError, soundfile.LibsndfileError):
         reason = "is not an audio file" if file.exists() else "does not exist"
         raise DataError(f"`reference_audio` {file} {reason}") from None
+
+
+@lru_cache(maxsize=1 << 16)
+def _measure(file: Path, _modified: int) -> tuple[int, int]:
+    header = soundfile.info(io.BytesIO(Audio.read(file).data))
     if not 0 < header.duration <= _LONGEST_SECONDS:
         raise DataError(f"{file} lasts {header.duration:.0f} s; use up to {_LONGEST_SECONDS} s")
-    return family.with_voice(ids, transcript, header.frames, header.samplerate), file
+    return header.frames, header.samplerate

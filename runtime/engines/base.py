@@ -1,7 +1,7 @@
 """What the Policy deployment asks of an engine."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from runtime.config.engine import KEY_VARIABLE, EngineSettings, RefitSettings
@@ -22,6 +22,9 @@ class Request:
     temperature: float
     ignore_stop: bool = False
     is_evaluation: bool = False
+
+    def one_by_one(self) -> list["Request"]:
+        return [replace(self, seeds=(seed,)) for seed in self.seeds]
 
 
 @dataclass(frozen=True)

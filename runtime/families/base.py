@@ -4,13 +4,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from runtime.errors import TrajectoryError
 from runtime.families.backbone import Backbone, Weight
-from runtime.trajectory import Ids, Mask, Output, Row, Stop
+from runtime.trajectory import Ids, Mask, Output, Row
 
 Renderer = Callable[[list[Ids]], list[Output]]
 
@@ -74,18 +72,3 @@ def sampled_cells(family: Family, actions: Ids) -> Mask:
     steps = torch.arange(len(actions))
     move = family.move(steps, torch.tensor(actions, dtype=torch.long), torch.zeros_like(steps))
     return move.sampled.numpy()
-
-
-def replay(family: Family, actions: Ids, *, ignore_stop: bool = False) -> tuple[Mask, Stop]:
-    """Finds the mask and stop reason of actions from elsewhere, by the family's own rules."""
-    memory = torch.zeros(1, dtype=torch.long)
-    mask, finished = np.zeros(actions.shape, np.bool_), False
-    for step, row in enumerate(torch.tensor(actions, dtype=torch.long)):
-        if finished:
-            raise TrajectoryError(f"the sample goes on after its stop at step {step - 1}")
-        move = family.move(torch.tensor([step]), row[None], memory)
-        if not torch.equal(move.actions[0], row):
-            raise TrajectoryError(f"step {step} lacks its forced cells")
-        mask[step], memory = move.sampled[0].numpy(), move.memory
-        finished = bool(move.finished) and not ignore_stop
-    return mask, Stop.FINISHED if finished else Stop.TRUNCATED

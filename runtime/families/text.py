@@ -1,6 +1,6 @@
 """Text models (Qwen3, Qwen3-MoE, Llama): the one-cell case."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -14,7 +14,7 @@ from runtime.errors import DataError, ModelError
 from runtime.families.backbone import Backbone, Weight
 from runtime.families.base import Move, Renderer
 from runtime.families.files import read_json, reading
-from runtime.trajectory import Ids, Output, Row
+from runtime.trajectory import Ids, Message, Output, Row
 
 
 class Text:
@@ -76,11 +76,21 @@ class Text:
                 raise DataError("the prompt is a chat, but the model has no chat template")
             return self._opening + prompt
         chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        tools = row.get("tools")
+        return self.chat_text(chat, tools if isinstance(tools, list) else None)
+
+    def chat_text(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        options: Mapping[str, bool] | None = None,
+    ) -> str:
+        """Ends where the assistant's next reply begins."""
         try:
             text: str = self.tokenizer.apply_chat_template(
-                chat, tokenize=False, add_generation_prompt=True
+                messages, tools or None, tokenize=False, add_generation_prompt=True, **options or {}
             )
-        except jinja2.TemplateError as error:
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise DataError(f"the model's chat template refuses the prompt: {error}") from None
         return text
 

@@ -10,14 +10,7 @@ from runtime.rewards.base import Sample
 from runtime.rewards.error_rate import Script
 from runtime.rewards.speech import Speech, read_waveform, why_not_speech
 from runtime.trajectory import Score
-
-
-@dataclass(frozen=True)
-class Failure:
-    """Why a recogniser has no transcript. An exception would keep the audio in its traceback."""
-
-    reason: str
-
+from runtime.user_code import Failure
 
 Recogniser = Callable[[list[Speech]], Awaitable[Sequence[str | Failure]]]
 

@@ -6,7 +6,7 @@ from typing import Any, Protocol, Self
 
 from runtime.audio import Audio
 from runtime.pictures import Image, Pixels, Video
-from runtime.trajectory import Output, Row, Score
+from runtime.trajectory import Message, Output, Row, Score
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,13 @@ class Sample:
     image: Image | None = None
     video: Video | None = None
     """Its soundtrack is `audio`."""
+    messages: Sequence[Message] | None = None
+    """An agent's conversation, as its last call left it."""
 
     @classmethod
     def of(cls, row: Row, made: Output, truncated: bool = False) -> Self:
-        return cls(row["prompt"], made.text, made.audio, row, truncated, made.image, made.video)
+        others = made.image, made.video, made.messages
+        return cls(row["prompt"], made.text, made.audio, row, truncated, *others)
 
     def frames(self, count: int | None = None) -> Pixels:
         """uint8 [frames, height, width, 3]: the image, or `count` of the video's frames, or all."""

@@ -1,12 +1,20 @@
 """Joins several rewards' scores into one per sample."""
 
 from collections.abc import Sequence
+from typing import Protocol
 
-from runtime.rewards.settings import RewardSettings
 from runtime.trajectory import Score
 
 
-def combine(settings: Sequence[RewardSettings], scores: Sequence[Sequence[Score]]) -> list[Score]:
+class Part(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def weight(self) -> float: ...
+
+
+def combine(settings: Sequence[Part], scores: Sequence[Sequence[Score]]) -> list[Score]:
     """Sums `scores[reward][sample]` over the rewards, weighted. One failed part fails the sample.
 
     Details hold each part's unweighted reward as `name/reward`, and its own details as `name/key`,
@@ -15,7 +23,7 @@ def combine(settings: Sequence[RewardSettings], scores: Sequence[Sequence[Score]
     return [_combine_parts(settings, parts) for parts in zip(*scores, strict=True)]
 
 
-def _combine_parts(settings: Sequence[RewardSettings], parts: Sequence[Score]) -> Score:
+def _combine_parts(settings: Sequence[Part], parts: Sequence[Score]) -> Score:
     total = 0.0
     failures = []
     details: dict[str, float | str] = {}

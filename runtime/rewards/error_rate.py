@@ -41,6 +41,7 @@ class Script:
             "errors": errors,
             "units": len(wanted),
             "transcript": transcript,
+            "language": self.language,
         }
         if fault:
             details["fault"] = fault

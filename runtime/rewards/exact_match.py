@@ -11,7 +11,7 @@ def answer_of(row: Row) -> str:
     answer = row.get("answer")
     if not isinstance(answer, str | int | float) or not str(answer).strip():
         raise DataError(
-            f"exact_match needs a text or a number in the column 'answer', not {answer!r}"
+            f"the reward needs a text or a number in the column 'answer', not {answer!r}"
         )
     return str(answer).strip()
 

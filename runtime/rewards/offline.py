@@ -1,7 +1,7 @@
 """Scores ready-made rows from a file, with no cluster."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import batched
 from pathlib import Path
 from typing import Any
@@ -16,23 +16,23 @@ from runtime.rewards.combine import combine
 from runtime.trajectory import Output, Row, Score
 
 _ROWS_AT_ONCE = 64
-_MEDIA: dict[str, Any] = {"audio": Audio, "image": Image, "video": Video}
-
-
-def check_rewards(settings: Settings) -> None:
-    if not settings.rewards:
-        raise SettingsError("rewards: the recipe has none")
-    for reward in settings.rewards:
-        reward.check()
+_MEDIA: dict[str, Callable[[Path], Any]] = {
+    "audio": Audio.read,
+    "image": lambda file: Image(file.read_bytes()),
+    "video": lambda file: Video(file.read_bytes()),
+}
 
 
 def score_file(settings: Settings, file: Path) -> Iterator[dict[str, Any]]:
     """Every row is checked before a model loads. Media paths are relative to the file."""
-    check_rewards(settings)
-    rows = read_rows(file, settings.data.column)
+    if not settings.rewards:
+        raise SettingsError("rewards: the recipe has none")
+    for reward in settings.rewards:
+        reward.check()
+    rows = read_rows(file, settings.data.column, settings.data.media)
     for place, row in rows.items():
         with place:
-            _check(row, {reward.needs for reward in settings.rewards}, place.file.parent)
+            _check(row, {reward.needs for reward in settings.rewards})
             for reward in settings.rewards:
                 reward.check_row(row["prompt"], row)
     device = "cpu"
@@ -43,14 +43,14 @@ def score_file(settings: Settings, file: Path) -> Iterator[dict[str, Any]]:
     rewards = [reward.build(device, settings.deterministic) for reward in settings.rewards]
     with asyncio.Runner() as runner:
         for places in batched(rows, _ROWS_AT_ONCE):
-            samples = [_sample(rows[place], place.file.parent) for place in places]
+            samples = [_sample(rows[place]) for place in places]
             scores = combine(settings.rewards, runner.run(_score(rewards, samples)))
             for place, score in zip(places, scores, strict=True):
                 failure = {"failure": score.failure} if score.failure else {}
                 yield {"line": place.number, "reward": score.reward, **failure, **score.details}
 
 
-def _check(row: Row, needs: set[str | None], folder: Path) -> None:
+def _check(row: Row, needs: set[str | None]) -> None:
     if not {"completion", *_MEDIA} & row.keys():
         raise DataError("the row needs a `completion`, or an `audio`, `image` or `video` path")
     if ("text" in needs or "completion" in row) and not isinstance(row.get("completion"), str):
@@ -60,12 +60,12 @@ def _check(row: Row, needs: set[str | None], folder: Path) -> None:
     for key in _MEDIA.keys() & {*needs, *row}:
         if not isinstance(row.get(key), str):
             raise DataError(f"the row needs {'a' if key == 'video' else 'an'} `{key}` path")
-        if not (folder / row[key]).is_file():
-            raise DataError(f"there is no file {folder / row[key]}")
+        if not Path(row[key]).is_file():
+            raise DataError(f"there is no file {row[key]}")
 
 
-def _sample(row: Row, folder: Path) -> Sample:
-    media = {k: kind((folder / row[k]).read_bytes()) for k, kind in _MEDIA.items() if k in row}
+def _sample(row: Row) -> Sample:
+    media = {k: read(Path(row[k])) for k, read in _MEDIA.items() if k in row}
     return Sample.of(row, Output(row.get("completion"), **media))
 
 

@@ -7,16 +7,15 @@ import aiohttp
 
 from runtime.audio import Audio
 from runtime.errors import EngineError
-from runtime.http_client import Client, UnreachableError
-from runtime.rewards.asr import Failure
+from runtime.http_client import Client
 from runtime.rewards.speech import RATE, Speech
+from runtime.user_code import Failure
 
 _CODES = (
     "ar cs da de el en es fa fi fr hi hu id it ja ko mk ms nl pl pt ro ru sv th tl tr vi yue zh"
 )
 QWEN3_LANGUAGES = frozenset(_CODES.split())
 _ITS_OWN_CODE = {"tl": "fil"}
-_RETRY_SECONDS = (0.5, 2)
 
 
 class RemoteAsr:
@@ -49,12 +48,4 @@ class RemoteAsr:
             form.add_field("file", wav, filename="clip.wav", content_type="audio/wav")
             return {"data": form}
 
-        async def post() -> Any:
-            return (await self._client.submit("/v1/audio/transcriptions", content)).json()
-
-        for seconds in _RETRY_SECONDS:
-            try:
-                return await post()
-            except UnreachableError:
-                await asyncio.sleep(seconds)
-        return await post()
+        return (await self._client.insist("/v1/audio/transcriptions", content)).json()

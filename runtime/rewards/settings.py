@@ -1,32 +1,44 @@
 """The kinds of reward that a recipe may list. Only `build` imports torch or transformers."""
 
 import json
+import os
 from abc import abstractmethod
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import (
     AfterValidator,
     Field,
+    NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    PrivateAttr,
     model_validator,
 )
 
 from runtime.batching import Batcher
 from runtime.config.engine import ServerUrl
+from runtime.data.voices import measure
 from runtime.errors import DataError, RewardError
+from runtime.http_client import Client
+from runtime.imports import require
 from runtime.models import model_folder
 from runtime.rewards.asr import AsrReward, isolate_failures
 from runtime.rewards.base import Reward
+from runtime.rewards.duration import DurationReward
 from runtime.rewards.error_rate import Script
 from runtime.rewards.exact_match import ExactMatchReward, answer_of
-from runtime.rewards.function import FunctionReward, load_function
+from runtime.rewards.function import FunctionReward
 from runtime.rewards.languages import language_code
 from runtime.rewards.remote_asr import QWEN3_LANGUAGES, RemoteAsr
-from runtime.section import Section
+from runtime.rewards.scorer_url import HttpReward
+from runtime.section import Reference, Section
 from runtime.trajectory import Row
+from runtime.user_code import load_function
+
+_KEY_VARIABLE = "ANTIPHON_REWARD_KEY"
 
 
 class _Common(Section):
@@ -59,13 +71,13 @@ class _Common(Section):
         """With `deterministic`, a group's scores never depend on the other groups."""
 
 
-def _require_model(reward: str, model: str, wanted: str, title: str) -> None:
+def _require_model(reward: str, model: str, wanted: tuple[str, ...], title: str) -> None:
     try:
         config = (model_folder(model, weights=False) / "config.json").read_text()
         model_type = json.loads(config).get("model_type")
     except (OSError, ValueError) as error:
         raise RewardError(f"cannot load the reward '{reward}': {error}") from None
-    if model_type != wanted:
+    if model_type not in wanted:
         raise RewardError(f"the reward '{reward}' needs {title}, but '{model}' is a {model_type}")
 
 
@@ -94,7 +106,7 @@ class WhisperSettings(_Common):
         Script.of_row(prompt, row, self.language)
 
     def check(self) -> None:
-        _require_model(self.name, self.model, "whisper", "Whisper")
+        _require_model(self.name, self.model, ("whisper",), "Whisper")
 
     def download(self) -> None:
         model_folder(self.model, weights=not self.random_weights)
@@ -139,6 +151,58 @@ class Qwen3AsrSettings(_Common):
         return AsrReward(recogniser, self.language, self.timeout)
 
 
+class DurationSettings(_Common):
+    """1 for speech of about the right length, falling towards 0 for shorter and longer."""
+
+    needs = "audio"
+
+    kind: Literal["duration"] = "duration"
+    name: str = "duration"
+    letters_per_second: PositiveFloat = 15
+    """The pace, spaces included, for rows that have no `seconds` column."""
+    tolerance: NonNegativeFloat = 0.2
+    """A length within a factor of 1 + `tolerance` counts as right."""
+
+    def check_row(self, prompt: str | list[dict[str, Any]], row: Row) -> None:
+        self.build("cpu", True).wanted_seconds(prompt, row)
+
+    def build(self, device: str, deterministic: bool) -> DurationReward:
+        return DurationReward(self.letters_per_second, self.tolerance)
+
+
+class SpeakerSettings(_Common):
+    """How alike the voice is to the row's `reference_audio`, from -1 to 1."""
+
+    needs = "audio"
+    uses_model = True
+
+    kind: Literal["speaker"] = "speaker"
+    name: str = "speaker"
+    model: str = "microsoft/wavlm-base-plus-sv"
+    """An x-vector model's folder, or its name on the hub."""
+
+    def check_row(self, prompt: str | list[dict[str, Any]], row: Row) -> None:
+        if not isinstance(file := row.get("reference_audio"), str) or not file:
+            raise DataError(f"the reward '{self.name}' needs a `reference_audio` path")
+        measure(Path(file))
+
+    def check(self) -> None:
+        kinds = "wavlm", "wav2vec2", "unispeech-sat"
+        _require_model(self.name, self.model, kinds, "an x-vector model")
+
+    def download(self) -> None:
+        self._folder()
+
+    def build(self, device: str, deterministic: bool) -> Reward:
+        from runtime.rewards.speaker import SpeakerReward
+
+        return SpeakerReward(self._folder(), device, self.timeout)
+
+    def _folder(self) -> Path:
+        # These were published before safetensors. torch reads only tensors from such a file.
+        return model_folder(self.model, also=["pytorch_model.bin"])
+
+
 class PickScoreSettings(_Common):
     """How much people would prefer the image, or the video's frames, for the prompt."""
 
@@ -155,7 +219,7 @@ class PickScoreSettings(_Common):
     """Frames in one forward pass."""
 
     def check(self) -> None:
-        _require_model(self.name, self.model, "clip", "CLIP")
+        _require_model(self.name, self.model, ("clip",), "CLIP")
 
     def download(self) -> None:
         model_folder(self.model)
@@ -172,7 +236,7 @@ class PythonSettings(_Common):
     """Your own function, sync or async, from one `Sample` to a number."""
 
     kind: Literal["python"] = "python"
-    function: str = Field(pattern=r"^.+:\w+$")
+    function: Reference
     """Where it is: `package.module:name` or `path/to/file.py:name`."""
     calls: PositiveInt = 32
     """Calls that may run at a time. Use 1 for a function that is not thread-safe."""
@@ -185,10 +249,11 @@ class PythonSettings(_Common):
         return given
 
     def check(self) -> None:
-        load_function(self.function)
+        load_function(self.function, "reward", "sample")
 
     def build(self, device: str, deterministic: bool) -> Reward:
-        return FunctionReward(load_function(self.function), timeout=self.timeout, calls=self.calls)
+        function = load_function(self.function, "reward", "sample")
+        return FunctionReward(function, timeout=self.timeout, calls=self.calls)
 
 
 class ExactMatchSettings(_Common):
@@ -206,7 +271,51 @@ class ExactMatchSettings(_Common):
         return ExactMatchReward()
 
 
+class MathSettings(_Common):
+    """1 for a finished completion whose final answer is mathematically the row's `answer`."""
+
+    needs = "text"
+
+    kind: Literal["math"] = "math"
+    name: str = "math"
+    calls: PositiveInt = 4
+    """Processes that check answers side by side."""
+
+    def check_row(self, prompt: str | list[dict[str, Any]], row: Row) -> None:
+        answer_of(row)
+
+    def check(self) -> None:
+        require("math_verify")
+
+    def build(self, device: str, deterministic: bool) -> Reward:
+        from runtime.rewards.maths import MathReward
+
+        return MathReward(self.calls, self.timeout)
+
+
+class HttpSettings(_Common):
+    """A scorer of your own, which is posted each group as JSON."""
+
+    kind: Literal["http"] = "http"
+    name: str = "http"
+    url: ServerUrl
+    """Where to post. A bearer key for it is read from ANTIPHON_REWARD_KEY."""
+    # Read where the command runs. It is no setting, so is never stored.
+    _key: str = PrivateAttr(default_factory=lambda: os.environ.get(_KEY_VARIABLE, "").strip())
+
+    def build(self, device: str, deterministic: bool) -> Reward:
+        return HttpReward(Client(self.url, self._key, _KEY_VARIABLE), self.timeout)
+
+
 RewardSettings = Annotated[
-    WhisperSettings | Qwen3AsrSettings | PickScoreSettings | PythonSettings | ExactMatchSettings,
+    WhisperSettings
+    | Qwen3AsrSettings
+    | DurationSettings
+    | SpeakerSettings
+    | PickScoreSettings
+    | PythonSettings
+    | HttpSettings
+    | ExactMatchSettings
+    | MathSettings,
     Field(discriminator="kind"),
 ]

@@ -20,8 +20,8 @@ _PIECE_BYTES = 2**26
 
 
 class Checkpoints:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, desk: durable.Desk) -> None:
+        self._folder, self._desk = folder, desk
 
     def path(self, step: int) -> Path:
         return self._folder / step_name(step)
@@ -39,8 +39,8 @@ class Checkpoints:
             str(f.relative_to(filled)): _checksums(f) for f in filled.rglob("*") if f.is_file()
         }
         manifest = {"format": _FORMAT, "step": step, "crc32": files}
-        (filled / _MANIFEST).write_text(json.dumps(manifest))
-        durable.commit_folder(filled)
+        self._desk.write_file(filled / _MANIFEST, json.dumps(manifest).encode())
+        self._desk.commit_folder(filled, self.path(step))
 
     def prune(self, keep: int, rewards: Mapping[int, float]) -> None:
         """Keeps the newest ones, and the best."""

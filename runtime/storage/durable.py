@@ -1,11 +1,21 @@
-"""Writes that a crash leaves either whole or absent."""
+"""Writes that a crash leaves either whole or absent, and that a replaced writer cannot make."""
 
 import os
 import shutil
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
+from runtime.errors import RunFolderError
+
 PARTIAL = ".partial"
+_DESK, _DRAFTS = ".writer-", ".drafts"
+
+
+def _new_name(prefix: str = "") -> str:
+    return f"{prefix}{uuid.uuid4().hex}{PARTIAL}"
 
 
 def flush(path: Path) -> None:
@@ -23,34 +33,80 @@ def make_folder(folder: Path) -> None:
         flush(folder.parent)
 
 
-def write_file(file: Path, content: bytes, *, replace: bool = True) -> None:
-    """Without `replace`, the first writer wins and later ones get `FileExistsError`."""
-    make_folder(file.parent)
-    partial = file.with_name(f"{uuid.uuid4().hex}{PARTIAL}")
-    try:
-        partial.write_bytes(content)
-        flush(partial)
-        (os.replace if replace else os.link)(partial, file)
-    finally:
-        partial.unlink(missing_ok=True)
-    flush(file.parent)
-
-
-def begin_folder(folder: Path) -> Path:
-    """Returns an empty folder to fill, which `commit_folder` then turns into `folder`."""
-    partial = folder.with_name(folder.name + PARTIAL)
-    shutil.rmtree(partial, ignore_errors=True)
-    make_folder(partial)
-    return partial
-
-
-def commit_folder(partial: Path) -> None:
-    for path in (*partial.rglob("*"), partial):
-        flush(path)
-    partial.rename(partial.with_name(partial.name.removesuffix(PARTIAL)))
-    flush(partial.parent)
-
-
 def remove_folder(folder: Path) -> None:
     """Renames it first, so that half of it is never taken for the whole."""
-    shutil.rmtree(folder.rename(folder.with_name(f"{uuid.uuid4().hex}{PARTIAL}")))
+    shutil.rmtree(folder.rename(folder.with_name(_new_name())))
+
+
+@dataclass(frozen=True)
+class Desk:
+    """A writer's own folder. What it writes is made here, and then moved into place.
+
+    This is the fence: a successor takes the desk away, and the move then fails, however long the
+    old writer had stalled and wherever it had got to.
+    """
+
+    root: Path
+    names: tuple[str, ...] = ()
+    """The desks that it stands in, and then its own."""
+
+    @property
+    def path(self) -> Path:
+        return self.root.joinpath(*self.names)
+
+    def hand_over(self) -> "Desk":
+        """Returns a new desk inside this one, and ends the desks that it returned before."""
+        desk = Desk(self.root, (*self.names, _new_name(_DESK)))
+        with self._fenced():
+            for earlier in self.path.glob(f"{_DESK}*"):
+                Desk(self.root, (*self.names, earlier.name)).clear_away()
+            desk.path.mkdir()
+        return desk
+
+    def clear_away(self) -> None:
+        with suppress(FileNotFoundError):
+            ended = self.path.rename(self.path.with_name(_new_name(_DESK)))
+            for folder in (ended, self.root / _DRAFTS):
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def check(self) -> None:
+        if not self.path.is_dir():
+            raise RunFolderError("another run has taken over this run's folder, or it was deleted")
+
+    def write_file(self, file: Path, content: bytes, *, replace: bool = True) -> None:
+        """Without `replace`, the first writer wins and later ones get `FileExistsError`."""
+        partial = self.path / _new_name()
+        try:
+            with self._fenced():
+                partial.write_bytes(content)
+                flush(partial)
+                make_folder(file.parent)
+                (os.replace if replace else os.link)(partial, file)
+        finally:
+            partial.unlink(missing_ok=True)
+        flush(file.parent)
+
+    def begin_folder(self) -> Path:
+        """Returns an empty folder to fill, and then to pass to `commit_folder`.
+
+        It lies outside the desk, which a library that makes a file's parents would bring back.
+        """
+        self.check()
+        make_folder(draft := self.root / _DRAFTS / _new_name())
+        return draft
+
+    def commit_folder(self, draft: Path, folder: Path) -> None:
+        with self._fenced():
+            for path in (*draft.rglob("*"), draft):
+                flush(path)
+            make_folder(folder.parent)
+            draft.rename(self.path / draft.name).rename(folder)
+        flush(folder.parent)
+
+    @contextmanager
+    def _fenced(self) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            self.check()
+            raise

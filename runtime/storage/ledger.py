@@ -3,19 +3,15 @@
 import dataclasses
 import json
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any, NamedTuple
 
-import numpy as np
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
-
-from runtime.errors import RunFolderError
-from runtime.storage.durable import flush, write_file
-from runtime.trajectory import Group, Output, Prompt, Score, Stop, Trajectory
-
-FORMAT = 1
-_ARRAYS = ("actions", "mask", "logprobs", "versions")
+from runtime.storage import group_file
+from runtime.storage.durable import Desk, flush
+from runtime.storage.staging import Staging
+from runtime.trajectory import Group, Output, Prompt, Trajectory
 
 
 def step_name(step: int) -> str:
@@ -27,80 +23,57 @@ def step_folders(parent: Path) -> dict[int, Path]:
     return dict(sorted((int(step), path) for step, path in found.items() if step.isdecimal()))
 
 
-def store_media(output: Path, stem: str, samples: Sequence[Trajectory]) -> tuple[Trajectory, ...]:
-    """Writes the samples' media under `output`, and returns them with its path in its place."""
-    stored = []
-    for index, sample in enumerate(samples):
-        made = sample.output
-        kinds = {"mp4": made.video, "png": made.image, "wav": made.audio}
-        if suffix := next((suffix for suffix, media in kinds.items() if media), None):
-            path, media = f"{stem}-{index}.{suffix}", kinds[suffix]
-            assert media
-            write_file(output / path, media.data)
-            sample = dataclasses.replace(sample, output=Output(made.text, media=path))
-        stored.append(sample)
-    return tuple(stored)
+class Entry(NamedTuple):
+    """What one seal stands for: a group, or with `sibling` one of an agent's attempts at it."""
+
+    step: int
+    slot: int
+    draw: int = 0
+    """Which of the slot's prompts it is. Later ones replace the first."""
+    sibling: int | None = None
+
+    @property
+    def stem(self) -> str:
+        draw = f"r{self.draw}" if self.draw else ""
+        sibling = "" if self.sibling is None else f"s{self.sibling}"
+        return f"{step_name(self.step)}/{self.slot}{draw}{sibling}"
 
 
 class Ledger:
-    def __init__(self, output: Path) -> None:
-        self._output, self._folder = output, output / "ledger"
+    def __init__(self, output: Path, desk: Desk) -> None:
+        self._output, self._folder, self._desk = output, output / "ledger", desk
         self._media_sizes: dict[Path, int] = {}
 
     @property
     def is_empty(self) -> bool:
-        return not step_folders(self._folder)
+        return not any(self._folder.glob("step-*/*.group"))
 
-    def seal(self, group: Group) -> Group:
-        """Makes the group durable, and returns it without its media."""
-        stem = f"media/{step_name(group.step)}/{group.slot}"
-        samples = store_media(self._output, stem, group.samples)
-        arrays = {name: np.concatenate([getattr(s, name) for s in samples]) for name in _ARRAYS}
-        distinct = {id(array): array for s in samples for array in s.context.values()}
-        places = {key: f"context/{place}" for place, key in enumerate(distinct)}
-        arrays |= {places[key]: np.ascontiguousarray(array) for key, array in distinct.items()}
-        record = {
-            "format": FORMAT,
-            "prompt": group.prompt.id,
-            "samples": [
-                {"steps": len(s), "stop": s.stop, "text": s.output.text, "media": s.output.media}
-                | ({"context": {k: places[id(a)] for k, a in s.context.items()}} if places else {})
-                for s in samples
-            ],
-            "scores": [dataclasses.asdict(score) for score in group.scores],
-        }
-        content = save(arrays, metadata={"group": json.dumps(record)})
-        write_file(self._file(group.step, group.slot), content, replace=False)
-        return dataclasses.replace(group, samples=samples)
+    def staging(self, step: int) -> Staging:
+        """Where the calls of that step's agents wait for their seal."""
+        return Staging(self._folder / step_name(step) / "staged", self._desk)
 
-    def find(self, step: int, slot: int, prompts: Callable[[int], Prompt]) -> Group | None:
-        file = self._file(step, slot)
-        if not file.exists():
+    def seal(self, entry: Entry, group: Group, manifest: Sequence[Mapping[str, Any]] = ()) -> Group:
+        """Makes the group durable, and returns it without its media. The first seal wins."""
+        if not self._file(entry).exists():
+            group = self.store_media(f"media/{entry.stem}", group)
+            about = {"prompt": group.prompt.id, "manifest": manifest}
+            content = group_file.encode(group.samples, group.scores, about)
+            with suppress(FileExistsError):
+                self._desk.write_file(self._file(entry), content, replace=False)
+                return group
+        return Group(entry.step, entry.slot, group.prompt, *group_file.read(self._file(entry)))
+
+    def find(self, entry: Entry, prompt: Prompt) -> Group | None:
+        if not (file := self._file(entry)).exists():
             return None
-        try:
-            with safe_open(file, "np") as stored:
-                record = json.loads(stored.metadata()["group"])
-                if record["format"] != FORMAT:
-                    raise RunFolderError(f"{file} was written by a newer version of Antiphon")
-                cuts = np.cumsum([sample["steps"] for sample in record["samples"]])[:-1]
-                arrays = [np.split(stored.get_tensor(name), cuts) for name in _ARRAYS]
-                rest = {name: stored.get_tensor(name) for name in {*stored.keys()} - {*_ARRAYS}}
-                contexts = [
-                    {key: rest[place] for key, place in sample.get("context", {}).items()}
-                    for sample in record["samples"]
-                ]
-        except (SafetensorError, ValueError, KeyError) as error:
-            raise RunFolderError(
-                f"{file} is damaged ({error}). Delete it, and its prompt is sampled again."
-            ) from None
-        samples = tuple(
-            Trajectory(a, m, lp, v, Stop(s["stop"]), Output(s["text"], media=s["media"]), c)
-            for a, m, lp, v, s, c in zip(*arrays, record["samples"], contexts, strict=True)
-        )
-        scores = tuple(Score(**score) for score in record["scores"])
-        return Group(step, slot, prompts(record["prompt"]), samples, scores)
+        return Group(entry.step, entry.slot, prompt, *group_file.read(file))
 
-    def begin_incarnation(self, restored: int, prompts: Callable[[int], Prompt]) -> int:
+    def store_media(self, stem: str, group: Group) -> Group:
+        """Writes the samples' media, and returns the group with its paths in its place."""
+        stored = (self._store(f"{stem}-{i}", sample) for i, sample in enumerate(group.samples))
+        return dataclasses.replace(group, samples=tuple(stored))
+
+    def begin_incarnation(self, restored: int) -> int:
         """Sets aside what weights past the restored step sampled, and numbers this start.
 
         Every start does so before it trains, so a version up to `restored` that is left in the
@@ -108,19 +81,20 @@ class Ledger:
         """
         incarnation = len(list(self._folder.glob("start-*.json")))
         for step, folder in step_folders(self._folder).items():
+            shutil.rmtree(folder / "staged", ignore_errors=True)
             for file in list(folder.glob("*.group")) if step > restored else ():
-                group = self.find(step, int(file.stem), prompts)
-                if group is not None and group.weight_steps[1] > restored:
+                if any(s.versions[:, 1].max() > restored for s in group_file.read(file)[0]):
                     file.rename(file.with_suffix(f".superseded-{incarnation}"))
                     flush(folder)
-        record = json.dumps({"format": FORMAT, "restored_step": restored})
-        write_file(self._folder / f"start-{incarnation}.json", record.encode(), replace=False)
+        record = json.dumps({"format": group_file.FORMAT, "restored_step": restored}).encode()
+        self._desk.write_file(self._folder / f"start-{incarnation}.json", record, replace=False)
         return incarnation
 
     def forget_before(self, step: int) -> None:
         for earlier, folder in step_folders(self._folder).items():
             if earlier < step:
-                shutil.rmtree(folder)
+                # A call that was given up may still be staging there.
+                shutil.rmtree(folder, ignore_errors=True)
 
     def trim_media(self, step: int, megabytes: float) -> None:
         """Keeps as many of the newest steps' media as fit. Steps after `step` are in flight."""
@@ -131,6 +105,17 @@ class Ledger:
                     self._media_sizes[folder] = sum(f.stat().st_size for f in folder.iterdir())
                 if (room := room - self._media_sizes[folder]) < 0:
                     shutil.rmtree(folder)
+                    del self._media_sizes[folder]
 
-    def _file(self, step: int, slot: int) -> Path:
-        return self._folder / step_name(step) / f"{slot}.group"
+    def _store(self, stem: str, sample: Trajectory) -> Trajectory:
+        made = sample.output
+        for suffix, media in (("mp4", made.video), ("png", made.image), ("wav", made.audio)):
+            if media:
+                self._desk.write_file(self._output / f"{stem}.{suffix}", media.data)
+                return dataclasses.replace(
+                    sample, output=Output(made.text, media=f"{stem}.{suffix}")
+                )
+        return sample
+
+    def _file(self, entry: Entry) -> Path:
+        return self._folder / f"{entry.stem}.group"

@@ -5,8 +5,11 @@ import mmap
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
+
+from runtime.storage.durable import Desk
 
 Line = Mapping[str, Any]
 
@@ -18,17 +21,23 @@ def encode_lines(lines: Iterable[Line]) -> bytes:
 
 
 class Log:
-    def __init__(self, file: Path) -> None:
-        self.file = file
+    def __init__(self, file: Path, desk: Desk | None = None) -> None:
+        self.file, self._desk = file, desk or Desk(file.parent)
 
     def append(self, lines: Iterable[Line]) -> None:
+        content = encode_lines(lines)
         with self.file.open("ab") as file:
-            file.write(encode_lines(lines))
+            self._desk.check()
+            file.write(content)
             file.flush()
             os.fsync(file.fileno())
 
     def lines(self) -> list[Line]:
         return [line for _, line in self._backwards()][::-1]
+
+    def since(self, step: int) -> list[Line]:
+        found = (line for _, line in self._backwards())
+        return list(takewhile(lambda line: line["step"] >= step, found))[::-1]
 
     def last(self) -> Line | None:
         return next((line for _, line in self._backwards()), None)
@@ -37,6 +46,7 @@ class Log:
         """Drops the lines of `step` and later, and one that a crash left unfinished."""
         if self.file.exists():
             end = next((end for end, line in self._backwards() if line["step"] < step), 0)
+            self._desk.check()
             os.truncate(self.file, end)
 
     def _backwards(self) -> Iterator[tuple[int, Line]]:

@@ -1,11 +1,10 @@
 """A run's `output`: what is where, who may write to it, and what a resume must leave unchanged."""
 
-import fcntl
 import hashlib
 import json
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +12,10 @@ import yaml
 
 from runtime.config.run import Settings
 from runtime.errors import RunFolderError
-from runtime.storage import durable
 from runtime.storage.checkpoints import Checkpoints
-from runtime.storage.ledger import Ledger, step_folders
+from runtime.storage.durable import Desk, make_folder
+from runtime.storage.lease import lease
+from runtime.storage.ledger import Ledger, step_folders, step_name
 from runtime.storage.logs import Log
 
 _FORMAT = 1
@@ -27,48 +27,87 @@ _FREE_TO_CHANGE = (
     *("flow.batch", "flow.encode_on_cpu", "flow.shard", "flow.take_turns"),
     *("rollout.timeout", "train.timeout", "train.parallel", "train.tokens_per_microbatch"),
     *("objective.max_gap", "objective.max_gap_p99", "objective.max_stale_gap"),
-    *("model.path", "data.train", "data.eval", "sft.data"),
-    *("rewards.timeout", "rewards.concurrency", "rewards.queue", "rewards.batch_size"),
-    *("rewards.calls", "rewards.requests", "rewards.url", "rewards.function"),
-    "accept_edited_rewards",
+    *("model.path", "model.family", "data.train", "data.eval", "sft.data"),
+    *("data.skip", "log", "accept_edited_code"),
+    *(f"agent.{key}" for key in ("function", "url", "host", "port", "timeout", "concurrency")),
+    *(
+        f"{rewards}.{key}"
+        for rewards in ("rewards", "eval.rewards")
+        for key in ("timeout", "concurrency", "queue", "batch_size", "calls", "requests", "url")
+    ),
+    *("rewards.function", "eval.rewards.function"),
 )
 
 
 class RunFolder:
-    def __init__(self, output: Path) -> None:
-        self.path = output
-        self.ledger, self.checkpoints = Ledger(output), Checkpoints(output / "checkpoints")
+    def __init__(self, output: Path, desk: Desk | None = None) -> None:
+        self.path, self.desk = output, desk or Desk(output)
+        self.ledger = Ledger(output, self.desk)
+        self.checkpoints = Checkpoints(output / "checkpoints", self.desk)
         self.metrics, self.samples, self.evaluations, self.sft = (
-            Log(output / f"{name}.jsonl") for name in ("metrics", "samples", "eval", "sft")
+            Log(output / f"{name}.jsonl", self.desk)
+            for name in ("metrics", "samples", "eval", "sft")
         )
         self.warm_start = output / "warm-start"
         self._config, self._inputs = output / "config.yaml", output / "inputs.json"
 
     @contextmanager
-    def claim(self, settings: Settings, inputs: Mapping[str, str]) -> Iterator[None]:
-        """Holds the folder for one driver. `inputs` are the `fingerprint`s of what it reads."""
-        try:
-            durable.make_folder(self.path)
-            names = {path.name for path in self.path.iterdir()}
-            if names and ".lock" not in names and not self._inputs.exists():
-                raise RunFolderError(f"{self.path} is not empty, and is not a run folder")
-            lock = (self.path / ".lock").open("w")
-        except OSError as error:
-            raise RunFolderError(f"cannot write to {self.path}: {error.strerror}") from None
-        with lock:
+    def claim(self, settings: Settings, inputs: Mapping[str, str]) -> Iterator["RunFolder"]:
+        """Yields the folder as one driver's. `inputs` are the `fingerprint`s of what it reads."""
+        with ExitStack() as stack:
             try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise RunFolderError(f"another run is writing to {self.path}") from None
+                make_folder(self.path)
+                names = {path.name for path in self.path.iterdir()}
+                if names and ".lock" not in names and not self._inputs.exists():
+                    raise RunFolderError(f"{self.path} is not empty, and is not a run folder")
+                stack.enter_context(lease(self.path / ".lock"))
+                own = self.hand_over()
+            except OSError as error:
+                raise RunFolderError(f"cannot write to {self.path}: {error.strerror}") from None
+            stack.callback(own.desk.clear_away)
             config = settings.model_dump(mode="json")
             self._refuse_changes(config, inputs)
-            record = json.dumps({"format": _FORMAT, "fingerprints": inputs}, indent=2)
-            durable.write_file(self._inputs, record.encode())
-            durable.write_file(self._config, yaml.safe_dump(config, sort_keys=False).encode())
-            yield
+            own.desk.write_file(self._config, yaml.safe_dump(config, sort_keys=False).encode())
+            record = {"format": _FORMAT, "fingerprints": inputs, "stamp": self._stamp()}
+            own.desk.write_file(self._inputs, json.dumps(record, indent=2).encode())
+            yield own
+
+    def hand_over(self) -> "RunFolder":
+        """Returns the folder for a new start. Whatever is left of the last one cannot write."""
+        return RunFolder(self.path, self.desk.hand_over())
+
+    def settings(self) -> Settings:
+        if not self._config.exists():
+            raise RunFolderError(f"{self.path} is not a run folder: it has no config.yaml")
+        if (stored := _read(self._config)).get("format") != _FORMAT:
+            raise RunFolderError(f"{self.path} needs a newer version of Antiphon")
+        try:
+            return Settings.model_validate(stored)
+        except ValueError as error:
+            raise _damaged(self._config, error) from None
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        return dict(_read(self._inputs).get("fingerprints", {}))
+
+    def refuse_strangers(self, acts: Collection[str]) -> None:
+        """`acts` are the settings that would run code or reach a server."""
+        if acts and _read(self._inputs).get("stamp") != self._stamp():
+            raise RunFolderError(
+                f"{self._config} was copied or edited, and would run code or contact a server "
+                f"through {', '.join(acts)}. Read it, and pass --trust to go on."
+            )
+
+    def _stamp(self) -> str:
+        """No archive or copy can set a file's change time."""
+        return f"{self._config.stat().st_ctime_ns} ns"
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints.path(step)
+
+    def judged(self, step: int) -> Log:
+        """The samples of that version's evaluation."""
+        return Log(self.path / "eval" / step_name(step) / "samples.jsonl")
 
     @property
     def last_checkpoint(self) -> int:
@@ -88,7 +127,7 @@ class RunFolder:
         """`antiphon sft` needs no `sft` section; a later run must still start from its model."""
         if settings.sft or not self.warm_start.exists():
             return settings
-        return settings.model_copy(update={"sft": Settings(**_read(self._config)).sft})
+        return settings.model_copy(update={"sft": self.settings().sft})
 
     def rewind(self, step: int) -> None:
         """Cuts the logs back to a checkpoint: what came after it did not survive."""
@@ -105,24 +144,21 @@ class RunFolder:
         if not has_trained and not self.warm_start.exists():
             self.evaluations.cut_from(0)
             return
-        stored = _read(self._config)
-        if stored.get("format") != _FORMAT:
-            raise RunFolderError(f"{self.path} needs a newer version of Antiphon")
-        before = _flatten(Settings.model_validate(stored).model_dump(mode="json"))
+        before = _flatten(self.settings().model_dump(mode="json"))
         now = _flatten(config)
         changes = {
             key: f"{key} was {before.get(key)}, and is now {now.get(key)}"
             for key in before | now
             if before.get(key) != now.get(key) and not _is_under(key, _FREE_TO_CHANGE)
         }
-        fingerprints = _read(self._inputs)["fingerprints"]
+        fingerprints = self.fingerprints
         for key in fingerprints | dict(inputs):
             if fingerprints.get(key) == inputs.get(key):
                 continue
-            if not key.startswith("rewards."):
+            if not key.endswith((".function", ".family")):
                 changes[key] = f"the content of {key} has changed"
-            elif not config["accept_edited_rewards"]:
-                changes[key] = f"{key} was edited (accept_edited_rewards=true goes on regardless)"
+            elif not config["accept_edited_code"]:
+                changes[key] = f"{key} was edited (accept_edited_code=true goes on regardless)"
         if has_trained and config["sft"] and not self.warm_start.exists():
             changes["sft"] = f"{self.warm_start}, which the run started from, is gone"
         if not has_trained:
@@ -154,7 +190,11 @@ def _read(file: Path) -> dict[str, Any]:
     try:
         return dict(yaml.safe_load(file.read_bytes()))
     except (OSError, yaml.YAMLError, TypeError, ValueError) as error:
-        raise RunFolderError(f"{file} is damaged: {' '.join(str(error).split())}") from None
+        raise _damaged(file, error) from None
+
+
+def _damaged(file: Path, error: Exception) -> RunFolderError:
+    return RunFolderError(f"{file} is damaged: {' '.join(str(error).split())}")
 
 
 def _flatten(node: Any, key: str = "") -> dict[str, Any]:

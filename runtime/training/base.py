@@ -17,7 +17,7 @@ from runtime.trajectory import Floats
 @dataclass(frozen=True)
 class Scored(Branch):
     columns: Floats
-    """[L, 5]: sampler log-probability, advantage, weight in the loss, cells, staleness."""
+    """[steps, 5]: sampler log-probability, advantage, weight in the loss, cells, staleness."""
     context: Mapping[str, Floats]
 
 

@@ -11,7 +11,7 @@ from runtime.config.train import ObjectiveSettings
 from runtime.objective import advantages, step_losses
 from runtime.training.base import Learner, MicroBatch, Scored
 from runtime.training.health import Health
-from runtime.training.packing import Tree
+from runtime.training.packing import Branch, Tree
 from runtime.trajectory import Group
 
 _Standardise = Callable[[Sequence[float | None]], list[float | None]]
@@ -69,6 +69,7 @@ class GrpoStep:
         trees = [
             Tree(g.prompt.tokens, self._branches(g, standardise), g.prompt.codes) for g in groups
         ]
+        trees = [tree.with_shared_opening() for tree in trees]
         count = sum(b.columns[:, 2].sum(dtype=float) for tree in trees for b in tree.branches)
         return self._trainer.pack(trees), count
 
@@ -82,8 +83,11 @@ class GrpoStep:
             weight = (cells > 0) / ((cells > 0).sum() if self._settings.average == "sample" else 1)
             staleness = group.step - sample.versions[:, 1]
             columns = np.broadcast_arrays(sample.logprobs, advantage, weight, cells, staleness)
-            table = np.stack(columns, 1, dtype="f4")
-            branches.append(Scored(sample.actions, sample.mask, table, sample.context))
+            steps = Branch(sample.actions, sample.mask, parents=sample.parents).steps
+            table = np.stack(columns, 1, dtype="f4")[steps]
+            branches.append(
+                Scored(sample.actions, sample.mask, table, sample.context, parents=sample.parents)
+            )
         return branches
 
     def _accumulate(self, packs: Sequence[MicroBatch], old: Sequence[Tensor] | None) -> None:

@@ -2,8 +2,9 @@
 
 import heapq
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +20,43 @@ class Branch:
 
     actions: NDArray[Any]
     mask: Mask
+    parents: Ids | None = field(default=None, kw_only=True)
+    """As in a `Trajectory`, with -1 for the prompt's end."""
+
+    @property
+    def steps(self) -> Indices:
+        """The rows that get a log-probability. What an agent was only shown needs none."""
+        rows = np.arange(len(self.actions))
+        return rows if self.parents is None else rows[self.mask.any(axis=1)]
+
+    @cached_property
+    def shape(self) -> "_Shape":
+        return _shape_of(
+            np.arange(-1, len(self.mask) - 1) if self.parents is None else self.parents
+        )
+
+
+class _Shape(NamedTuple):
+    """Each has a value for every row, except `inputs`."""
+
+    parents: NDArray[np.integer]
+    depths: Indices
+    ends: Indices
+    """Where the rows that come after it in its own history end."""
+    inputs: Indices
+    """The rows that another follows. The rest predict nothing, so they are never fed in."""
+
+
+def _shape_of(parents: NDArray[np.integer]) -> _Shape:
+    rows = np.arange(len(parents))
+    depths, ends = rows.copy(), np.full_like(rows, len(rows))
+    forks = np.flatnonzero(parents != rows - 1)
+    for fork in forks:
+        depth = depths[parents[fork]] + 1 if parents[fork] >= 0 else 0
+        depths[fork:] += depth - depths[fork]
+    for fork in forks[::-1]:
+        ends[parents[fork] + 1 : fork] = fork
+    return _Shape(parents, depths, ends, np.flatnonzero(ends > rows + 1))
 
 
 @dataclass(frozen=True)
@@ -30,13 +68,36 @@ class Tree[B: Branch]:
 
     @property
     def tokens(self) -> int:
-        # A branch's last row predicts nothing, so it is never an input.
-        return len(self.prompt) + sum(len(branch.actions) - 1 for branch in self.branches)
+        return len(self.prompt) + sum(len(branch.shape.inputs) for branch in self.branches)
+
+    def with_shared_opening(self) -> "Tree[B]":
+        """Moves into the prompt what all of an agent's attempts were shown before anything else."""
+        if not self.branches or self.branches[0].parents is None:
+            return self
+        openings = [branch.actions[: _opening(branch), 0] for branch in self.branches]
+        alike = np.stack([opening[: min(map(len, openings))] for opening in openings])
+        shared = int((alike == alike[0]).all(axis=0).cumprod().sum())
+        rest = [
+            replace(
+                branch,
+                actions=branch.actions[shared:],
+                mask=branch.mask[shared:],
+                parents=branch.shape.parents[shared:].astype(np.int32) - shared,
+            )
+            for branch in self.branches
+        ]
+        return Tree(np.append(self.prompt, alike[0, :shared]), rest, self.codes)
+
+
+def _opening(branch: Branch) -> int:
+    """How many rows come before the first that was sampled, and before the first fork."""
+    is_stem = (branch.shape.ends == len(branch.mask)) & ~branch.mask.any(axis=1)
+    return int(is_stem.cumprod().sum())
 
 
 @dataclass(frozen=True)
 class Pack[B: Branch]:
-    """One micro-batch of T tokens and S steps. Its steps are its branches' rows, in order."""
+    """One micro-batch of T tokens and S steps. Its steps are its branches', in order."""
 
     branches: Sequence[B]
     tree_sizes: Sequence[int]
@@ -68,14 +129,16 @@ def pack_trees[B: Branch](trees: Sequence[Tree[B]], cells: int) -> Pack[B]:
         ends.append(np.full(length, cursor + tree.tokens))
         is_prompt.append(np.pad(tree.prompt != PLACEHOLDER, (0, tree.tokens - length)))
         rows += [] if tree.codes is None else [tree.codes]
-        rows += [branch.actions[:-1] for branch in tree.branches]
+        rows += [branch.actions[branch.shape.inputs] for branch in tree.branches]
         cursor += length
         last_of_prompt = cursor - 1
         for branch in tree.branches:
-            inputs = np.arange(len(branch.actions) - 1)
-            positions.append(length + inputs)
-            ends.append(np.full_like(inputs, cursor + len(inputs)))
-            predictors.append(np.append(last_of_prompt, cursor + inputs))
+            parents, depths, row_ends, inputs = branch.shape
+            positions.append(length + depths[inputs])
+            ends.append(cursor + inputs.searchsorted(row_ends[inputs]))
+            before = parents[branch.steps]
+            tokens = cursor + inputs.searchsorted(before)
+            predictors.append(np.where(before < 0, last_of_prompt, tokens))
             cursor += len(inputs)
     branches = [branch for tree in trees for branch in tree.branches]
     return Pack(
@@ -87,8 +150,8 @@ def pack_trees[B: Branch](trees: Sequence[Tree[B]], cells: int) -> Pack[B]:
         prompt_inputs=np.concatenate([tree.prompt[tree.prompt != PLACEHOLDER] for tree in trees]),
         action_inputs=np.concatenate(rows),
         predictors=np.concatenate(predictors),
-        targets=np.concatenate([no_rows, *(branch.actions for branch in branches)]),
-        mask=np.concatenate([no_rows.astype(np.bool_), *(branch.mask for branch in branches)]),
+        targets=np.concatenate([no_rows, *(b.actions[b.steps] for b in branches)]),
+        mask=np.concatenate([no_rows.astype(np.bool_), *(b.mask[b.steps] for b in branches)]),
     )
 
 
@@ -120,10 +183,10 @@ def _split[B: Branch](tree: Tree[B], budget: int) -> Iterator[Tree[B]]:
     branches: list[B] = []
     tokens = len(tree.prompt)
     for branch in tree.branches:
-        if branches and tokens + len(branch.actions) - 1 > budget:
+        if branches and tokens + len(branch.shape.inputs) > budget:
             yield Tree(tree.prompt, branches, tree.codes)
             branches, tokens = [], len(tree.prompt)
         branches.append(branch)
-        tokens += len(branch.actions) - 1
+        tokens += len(branch.shape.inputs)
     if branches:
         yield Tree(tree.prompt, branches, tree.codes)

@@ -130,7 +130,7 @@ def new_trainer(settings):
     if not torch.distributed.is_initialized():
         backend, store = "nccl" if DEVICE.type == "cuda" else "gloo", torch.distributed.HashStore()
         torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)
-    return load_backend(settings.model.path).trainer(settings, DEVICE)
+    return load_backend(settings.model).trainer(settings, DEVICE)
 
 
 def spec_of(settings):
@@ -139,7 +139,7 @@ def spec_of(settings):
 
 
 def new_engine(settings):
-    return load_backend(settings.model.path).engine(spec_of(settings))
+    return load_backend(settings.model).engine(spec_of(settings))
 
 
 async def publish(trainer, engine, step=0):

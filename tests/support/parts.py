@@ -9,8 +9,11 @@ import torch
 from runtime.config.engine import EngineSettings
 from runtime.config.run import ModelSettings
 from runtime.config.train import LoraSettings, OptimizerSettings, ParallelSettings
+from runtime.data.dataset import load_prompts
+from runtime.data.rows import read_rows
 from runtime.engines.base import EngineSpec, Request
 from runtime.engines.embedded.engine import EmbeddedEngine
+from runtime.errors import TrajectoryError
 from runtime.families import load_family
 from runtime.families.checkpoint import stored_weights
 from runtime.refit import receiver
@@ -135,3 +138,22 @@ def assert_same_tensors(ours, theirs, tolerance=1e-4):
     assert ours.keys() == theirs.keys()
     for name, tensor in ours.items():
         assert (tensor - theirs[name]).norm() <= tolerance * theirs[name].norm(), name
+
+
+def prompts_in(file, family, max_length=8):
+    rows = read_rows(file)
+    return load_prompts(rows, range(len(rows)), family, max_length)
+
+
+def replay(family, actions):
+    """Finds the mask and stop reason of actions, one step at a time, by the family's rules."""
+    memory = torch.zeros(1, dtype=torch.long)
+    mask, finished = np.zeros(actions.shape, np.bool_), False
+    for step, row in enumerate(torch.tensor(actions, dtype=torch.long)):
+        if finished:
+            raise TrajectoryError(f"the sample goes on after its stop at step {step - 1}")
+        move = family.move(torch.tensor([step]), row[None], memory)
+        if not torch.equal(move.actions[0], row):
+            raise TrajectoryError(f"step {step} lacks its forced cells")
+        mask[step], memory, finished = move.sampled[0].numpy(), move.memory, bool(move.finished)
+    return mask, Stop.FINISHED if finished else Stop.TRUNCATED

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 from actors.trainer.refit import Refit
 from actors.weight_sync import WeightSync
+from deployments.client import Local
 from deployments.policy import Policy
 from runtime.config.engine import EngineSettings, RefitSettings
 from runtime.config.run import ModelSettings
@@ -22,19 +23,6 @@ def new_policy(folder, refit=None, **engine):
     return Policy(spec_of(folder, refit, **engine))
 
 
-class Handle:
-    """Like Serve's, it reaches whichever replica is there now."""
-
-    def __init__(self, target):
-        self.target = target
-
-    def __getattr__(self, method):
-        def remote(*arguments):
-            return asyncio.ensure_future(getattr(self.target, method)(*arguments))
-
-        return SimpleNamespace(remote=remote)
-
-
 class Driver:
     """One trainer rank that holds `tensors`. It runs on a thread, as it blocks."""
 
@@ -42,11 +30,11 @@ class Driver:
 
     def __init__(self, model, *policies, **settings):
         self.tensors, self.published = tensors_of(model), []
-        self.handles = {f"policy-{i}": Handle(policy) for i, policy in enumerate(policies)}
+        self.handles = {f"policy-{i}": Local(policy) for i, policy in enumerate(policies)}
         self.before_tensor = lambda name: None
         self._loop = asyncio.get_running_loop()
         settings = RefitSettings(**{"bucket_mb": 0.03, **settings})
-        self.sync = WeightSync(settings, Handle(SimpleNamespace(publish=self._record)))
+        self.sync = WeightSync(settings, Local(SimpleNamespace(publish=self._record)))
         dtype = next(iter(self.tensors.values())).dtype
         self.spec = SimpleNamespace(family=load_family(str(model)), device=DEVICE, dtype=dtype)
         self.refit = Refit(self, self, self.sync, settings)

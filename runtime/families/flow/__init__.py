@@ -1,24 +1,18 @@
 """The flow models that can be trained, by the `_class_name` of their diffusers pipeline."""
 
-from pathlib import Path
-
 from runtime.errors import ModelError
 from runtime.families.files import read_json
 from runtime.families.flow.base import FlowFamily
 from runtime.families.flow.h3 import MiniMaxH3
 from runtime.families.flow.qwen_image import QwenImage
 from runtime.families.flow.sd3 import StableDiffusion3
-from runtime.models import model_folder
+from runtime.models import model_folder, pipeline_indexes
 
 FLOW_FAMILIES: dict[str, type[FlowFamily]] = {
     "MiniMaxH3ModularPipeline": MiniMaxH3,
     "QwenImagePipeline": QwenImage,
     "StableDiffusion3Pipeline": StableDiffusion3,
 }
-
-
-def pipeline_indexes(folder: Path) -> list[Path]:
-    return sorted(folder.glob("*model_index.json"))
 
 
 def load_flow_family(name: str, *, weights: bool = False) -> FlowFamily:

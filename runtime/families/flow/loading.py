@@ -80,9 +80,12 @@ def empty_adapter(
     return adapter_of(model)
 
 
-def scaled(adapter: Mapping[str, Tensor], lora: LoraSettings) -> dict[str, Tensor]:
-    """Puts the adapter's scale into B, so that whoever loads it need not be told alpha."""
-    scale = lora.alpha / lora.rank
+def scaled(adapter: Mapping[str, Tensor], lora: LoraSettings, power: int = 1) -> dict[str, Tensor]:
+    """Puts the adapter's scale into B, so that whoever loads it need not be told alpha.
+
+    A `power` of -1 takes it out again.
+    """
+    scale = (lora.alpha / lora.rank) ** power
     return {name: factor * (scale if ".lora_B." in name else 1) for name, factor in adapter.items()}
 
 

@@ -1,0 +1,33 @@
+about: >
+  A tiny model learns to answer with two tool calls, through an ordinary OpenAI client: find the
+  room that a thing is in, then look at its colour. Its base is weakened on purpose: the warm
+  start's demonstrations pass on the right word only two times in three.
+
+steps: 30
+model:
+  path: agent/model
+  random_weights: true
+data:
+  train: agent/train.jsonl
+  eval: agent/eval.jsonl
+sft:
+  data: agent/demonstrations.parquet
+  steps: 400
+  batch: 16
+  lr: 3.0e-3
+  schedule: cosine
+  warmup_steps: 10
+agent:
+  function: agent/house.py:solve
+  max_turns: 4
+rollout:
+  prompts: 4
+  group: 8
+  max_length: 24
+rewards:
+  - kind: exact_match
+train:
+  lr: 1.0e-3
+  schedule: linear
+eval:
+  every: 15

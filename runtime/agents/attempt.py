@@ -1,0 +1,195 @@
+"""One attempt of an agent at one prompt: its calls, their parents, and its limits."""
+
+import asyncio
+import dataclasses
+import hashlib
+import json
+import uuid
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from runtime.agents.capture import Admission, Coords, Served
+from runtime.agents.chat import Chat, Conversation, read_reply
+from runtime.agents.openai_format import ChatMessage, ChatRequest, GymAdmission, completion
+from runtime.config.agent import AgentSettings
+from runtime.engines.base import Request
+from runtime.errors import DataError
+from runtime.storage.staging import Staging
+from runtime.trajectory import Ids, Message, Stop, Trajectory
+
+
+@dataclass(frozen=True)
+class Call:
+    """One completion, for a replica to generate and stage."""
+
+    request: Request
+    admission: Admission
+    staging: Staging
+    stops: tuple[str, ...]
+
+
+Complete = Callable[[Call], Awaitable[tuple[Coords, Trajectory]]]
+
+
+@dataclass(frozen=True)
+class _Turn:
+    served: Served
+    tokens: Ids
+    """Its prompt, and then what it sampled."""
+
+
+class Attempt:
+    """`clock` is the agent's deadline. It stands still while the agent waits for the model."""
+
+    def __init__(
+        self,
+        request: Request,
+        staging: Staging,
+        settings: AgentSettings,
+        chat: Chat,
+        complete: Complete,
+        clock: asyncio.Timeout,
+    ) -> None:
+        self.id = uuid.uuid4().hex
+        self.messages: list[Message] = []
+        self.hit_limit = self.was_cut_short = False
+        self._request, self._staging, self._settings = request, staging, settings
+        self._chat, self._complete, self._clock = chat, complete, clock
+        self._turns: dict[str, _Turn] = {}
+        self._by_history: dict[bytes, _Turn] = {}
+        self._asked: Counter[bytes] = Counter()
+        self._calls = self._tokens = self._waiting = 0
+        self._seconds_left = settings.timeout
+
+    @property
+    def receipt(self) -> list[Served]:
+        return [turn.served for turn in self._turns.values()]
+
+    async def answer(self, asked: ChatRequest) -> dict[str, Any]:
+        """Raises `DataError` for what the agent got wrong, and for a limit."""
+        messages = [message.plain() for message in asked.messages]
+        conversation = Conversation(messages, asked.tools, asked.chat_template_kwargs)
+        with self._clock_stopped():
+            parent, prompt = await asyncio.to_thread(self._prompt, conversation, asked.admission)
+            call = self._call(asked, parent, prompt)
+            with self._within_limits(call) as used:
+                coords, sample = await self._complete(call)
+                used(coords.delta_len)
+        text, may_call = sample.output.text or "", bool(asked.tools) and asked.tool_choice != "none"
+        reply = read_reply(text, f"{call.request.seeds[0]:016x}", may_call=may_call)
+        self.messages = [*messages, ChatMessage(**reply).plain()]
+        self.was_cut_short = sample.stop == Stop.TRUNCATED
+        response_id = call.admission.response_id
+        turn = _Turn(Served(coords, response_id), np.append(prompt, sample.actions[:, 0]))
+        self._turns[coords.model_call_id] = turn
+        if not self._chat.hides_text(sample):
+            self._by_history[_histories(conversation._replace(messages=self.messages))[-1]] = turn
+        sizes = len(prompt), len(sample)
+        answer = completion(response_id, asked.model, reply, self.was_cut_short, *sizes)
+        return answer | ({"ng_commit_coords": vars(coords)} if asked.admission else {})
+
+    def _prompt(
+        self, conversation: Conversation, gym: GymAdmission | None
+    ) -> tuple[_Turn | None, Ids]:
+        """Continues the latest call whose messages, and reply, these begin with."""
+        if gym is None:
+            known = enumerate(map(self._by_history.get, _histories(conversation)))
+            parents = [(reply, turn) for reply, turn in known if turn]
+        else:
+            parents = list(self._named_parent(conversation.messages, gym))
+        if not parents:
+            return None, self._chat.opening(conversation)
+        reply, parent = parents[-1]
+        return parent, self._chat.continuation(conversation, reply, parent.tokens)
+
+    def _named_parent(
+        self, messages: Sequence[Message], gym: GymAdmission
+    ) -> Iterator[tuple[int, _Turn]]:
+        """Gym has matched the messages itself, in the form in which its agent sent them."""
+        if gym.parent_call_id is None:
+            return
+        parent = self._turns.get(gym.parent_call_id)
+        named = gym.prev_len, gym.parent_chain_hash
+        if not parent or named != (len(parent.tokens), parent.served.coords.chain_hash):
+            raise DataError("ng_capture names a parent that this attempt was not served")
+        yield from ((at, parent) for at, said in enumerate(messages) if said["role"] == "assistant")
+
+    def _call(self, asked: ChatRequest, parent: _Turn | None, prompt: Ids) -> Call:
+        settings, request = self._settings, self._request
+        if self._calls >= settings.max_turns:
+            self._refuse(f"the attempt has made its agent.max_turns={settings.max_turns} calls")
+        added = len(prompt) - (len(parent.tokens) if parent else 0)
+        room = min(self._chat.context - len(prompt), settings.max_tokens - self._tokens - added)
+        if room < 1:
+            self._refuse(
+                f"{len(prompt)} tokens leave no room in agent.max_tokens={settings.max_tokens}, or "
+                f"in the model's {self._chat.context} positions"
+            )
+        call_id = asked.admission.model_call_id if asked.admission else uuid.uuid4().hex
+        self._turns.pop(call_id, None)  # Gym is retrying: the first reply never reached it.
+        wanted = asked.max_completion_tokens or asked.max_tokens or room
+        one = dataclasses.replace(
+            request,
+            prompt=dataclasses.replace(request.prompt, row={}, tokens=prompt),
+            seeds=(self._seed(prompt),),
+            max_length=min(request.max_length, wanted, room),
+        )
+        admission = Admission(self.id, call_id, parent.served.coords if parent else None)
+        return Call(one, admission, self._staging, asked.stops)
+
+    def _refuse(self, reason: str) -> None:
+        self.hit_limit = True
+        # Agents, Gym's too, know these words as the signal to wind up.
+        raise DataError(f"context length exceeded: {reason}")
+
+    def _seed(self, prompt: Ids) -> int:
+        """Depends on what is asked and how often, and not on the order of parallel calls."""
+        asked = hashlib.sha256(prompt.tobytes()).digest()
+        self._asked[asked] += 1
+        stream = repr((self._request.seeds, asked, self._asked[asked])).encode()
+        return int.from_bytes(hashlib.sha256(stream).digest()[:8])
+
+    @contextmanager
+    def _within_limits(self, call: Call) -> Iterator[Callable[[int], None]]:
+        """Holds room for the call at its longest. Yields a function that takes what it used."""
+        parent, request = call.admission.parent, call.request
+        most = len(request.prompt.tokens) - (parent.cum_len if parent else 0) + request.max_length
+        used: list[int] = []
+        self._calls, self._tokens = self._calls + 1, self._tokens + most
+        try:
+            yield used.append
+        finally:
+            self._tokens += sum(used) - most
+
+    @contextmanager
+    def _clock_stopped(self) -> Iterator[None]:
+        now = asyncio.get_running_loop().time
+        if (deadline := self._clock.when()) is not None:
+            self._seconds_left = deadline - now()
+            self._set_clock(None)
+        self._waiting += 1
+        try:
+            yield
+        finally:
+            self._waiting -= 1
+            if not self._waiting:
+                self._set_clock(now() + self._seconds_left)
+
+    def _set_clock(self, deadline: float | None) -> None:
+        with suppress(RuntimeError):  # The attempt has ended.
+            self._clock.reschedule(deadline)
+
+
+def _histories(conversation: Conversation) -> list[bytes]:
+    """A digest of the conversation up to each message. Clients drop reasoning, so this does."""
+    digest = hashlib.sha256(json.dumps(conversation[1:], sort_keys=True).encode())
+    histories = []
+    for message in conversation.messages:
+        digest.update(json.dumps(message | {"reasoning_content": None}, sort_keys=True).encode())
+        histories.append(digest.digest())
+    return histories

@@ -1,0 +1,50 @@
+"""Finds the files that a data setting stands for: one, a folder's, a pattern's or the hub's."""
+
+from pathlib import Path
+
+from runtime.data.formats import READERS
+from runtime.errors import DataError
+
+HUB = "hf:/"
+
+
+def data_files(path: Path) -> list[Path]:
+    """Returns them in the order of their names."""
+    if str(path).startswith(HUB):
+        return _download(path)
+    if path.is_dir():
+        return _readable(list(path.iterdir()))
+    if "*" in path.name and not path.exists():
+        return _readable(list(path.parent.glob(path.name)))
+    return [path]
+
+
+def _readable(files: list[Path]) -> list[Path]:
+    return sorted(f for f in files if f.suffix.lower() in READERS and not f.name.startswith("."))
+
+
+def _download(path: Path) -> list[Path]:
+    """Only data files are fetched. A dataset's loading script is never run."""
+    from huggingface_hub import errors, snapshot_download
+
+    shown = str(path).replace(HUB, f"{HUB}/", 1)
+    if len(path.parts) < 5 or path.parts[1] != "datasets":
+        raise DataError(
+            f"{shown} must name a dataset and its split's files, such as "
+            "hf://datasets/openai/gsm8k/main/train-*.parquet"
+        )
+    name, _, revision = "/".join(path.parts[2:4]).partition("@")
+    pattern = "/".join(path.parts[4:])
+    try:
+        folder = snapshot_download(
+            name, repo_type="dataset", revision=revision or None, allow_patterns=pattern
+        )
+    except (errors.HFValidationError, errors.HfHubHTTPError, OSError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise DataError(
+            f"the hub does not give you the dataset {name} ({reason}). Check the name; for a gated "
+            "one run `hf auth login`."
+        ) from None
+    if not (files := _readable(list(Path(folder).glob(pattern)))):
+        raise DataError(f"{name} has no data file that matches {pattern}")
+    return files

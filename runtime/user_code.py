@@ -1,0 +1,147 @@
+"""Loads a user's function or class, and calls it without trusting it to return."""
+
+import asyncio
+import importlib
+import importlib.util
+import inspect
+import math
+import sys
+import threading
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Future, InvalidStateError
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
+from numbers import Real
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from runtime.errors import SettingsError
+from runtime.imports import naming_extras, without_collections
+from runtime.trajectory import Score
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why there is no result. An exception would keep its arguments alive in its traceback."""
+
+    reason: str
+
+
+def load_function(reference: str, role: str, *parameters: str) -> Callable[..., Any]:
+    """Imports "package.module:name" or "path/to/file.py:name"."""
+    with _loading(f"the {role} '{reference}'"):
+        function: Callable[..., Any] = getattr(_import(reference), reference.rpartition(":")[2])
+    try:
+        inspect.signature(function).bind(*parameters)
+    except (TypeError, ValueError) as error:
+        raise SettingsError(
+            f"the {role} '{reference}' must take ({', '.join(parameters)}): {error}"
+        ) from None
+    return function
+
+
+def source_file(reference: str) -> Path | None:
+    """The file that a reference names. A built-in module has none."""
+    with _loading(f"'{reference}'"):
+        file = getattr(_import(reference), "__file__", None)
+    return Path(file) if file else None
+
+
+@contextmanager
+def _loading(what: str) -> Iterator[None]:
+    try:
+        with naming_extras(), without_collections():
+            yield
+    except (Exception, SystemExit) as error:
+        reason = error if isinstance(error, SettingsError) else _describe(error)
+        raise SettingsError(f"cannot load {what}: {reason}") from None
+
+
+def _import(reference: str) -> ModuleType:
+    source = reference.rpartition(":")[0]
+    if source.endswith(".py"):
+        return _import_file(Path(source).expanduser().resolve())
+    return importlib.import_module(source)
+
+
+@cache
+def _import_file(path: Path) -> ModuleType:
+    # The prefix keeps a file called `math.py` from replacing the module of that name.
+    spec = importlib.util.spec_from_file_location(f"antiphon_user_{path.stem}", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.parent))
+    spec.loader.exec_module(module)
+    return module
+
+
+async def call_apart(
+    function: Callable[[Any], object], argument: object, *, own_loop: bool = False
+) -> object:
+    """Returns the function's result, or a `Failure`. Cancelling this cancels an async one.
+
+    Each call gets a daemon thread: one that hangs is abandoned, and the process can still exit.
+    An executor would not do, because Python joins its threads on exit. Async functions may block
+    too, so they run on a loop that they share, and so may share a client, or with `own_loop` alone.
+    """
+    outcome: Future[object] = Future()
+
+    def call() -> None:
+        try:
+            result = function(argument)
+            if inspect.isawaitable(result):
+                waiting = _await(result, outcome)
+                if own_loop:
+                    result = asyncio.run(waiting)
+                else:
+                    result = asyncio.run_coroutine_threadsafe(waiting, _shared_loop()).result()
+        except BaseException as error:
+            result = _raised(error)
+        with suppress(InvalidStateError):  # The caller gave up first.
+            outcome.set_result(result)
+
+    _shared_loop()
+    threading.Thread(target=call, daemon=True).start()
+    return await asyncio.wrap_future(outcome)
+
+
+async def _await(result: Awaitable[object], outcome: Future[object]) -> object:
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+
+    def cancel(_: object) -> None:
+        with suppress(RuntimeError):  # Its loop has ended.
+            assert task
+            loop.call_soon_threadsafe(task.cancel)
+
+    outcome.add_done_callback(cancel)
+    try:
+        return await result
+    except BaseException as error:  # Even `sys.exit` must not end a loop that calls share.
+        return _raised(error)
+
+
+@cache
+def _shared_loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="user-code", daemon=True).start()
+    return loop
+
+
+def as_number(result: object) -> Score:
+    if isinstance(result, Failure):
+        return Score(None, result.reason)
+    if isinstance(result, Real | np.bool_) and math.isfinite(result):
+        return Score(float(result))
+    return Score(None, f"the function returned {result!r:.80}, not a finite number")
+
+
+def _raised(error: BaseException) -> Failure:
+    return Failure(f"the function raised {_describe(error)}")
+
+
+def _describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
