@@ -12,9 +12,9 @@ data:
   eval: agent/eval.jsonl
 sft:
   data: agent/demonstrations.parquet
-  steps: 400
+  steps: 500
   batch: 16
-  lr: 3.0e-3
+  lr: 1.5e-3
   schedule: cosine
   warmup_steps: 10
 agent:
@@ -27,7 +27,7 @@ rollout:
 rewards:
   - kind: exact_match
 train:
-  lr: 1.0e-3
+  lr: 3.0e-4
   schedule: linear
 eval:
   every: 15

@@ -1,0 +1,233 @@
+"""Kills a run's processes with SIGKILL, in every phase, and checks that nothing is lost.
+
+python benchmarks/chaos.py --kills 100
+python benchmarks/chaos.py --kills 20 deterministic=false rollout.max_staleness=2
+"""
+
+import argparse
+import hashlib
+import json
+import os
+import random
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from itertools import cycle, islice, product
+from pathlib import Path
+
+import psutil
+
+import antiphon
+from runtime.data import order
+from runtime.storage import group_file
+from runtime.storage.run_folder import RunFolder
+
+PHASES = {
+    "generation": ["after Scheduler.advance"],
+    "staging": ["before Staging.stage", "after Staging.stage"],
+    "sealing": ["before Ledger.seal", "after Ledger.seal"],
+    "optimizer step": ["before Trainer.update", "after Trainer.update"],
+    "checkpoint": ["after Trainer.save", "before Desk.commit_folder", "after Checkpoints.commit"],
+    "refit": ["after Receiver.begin", "after Receiver.load", "after Receiver.finish"],
+}
+# By what their command lines hold. After the last two, the same command is run again.
+VICTIMS = {
+    "policy": "ServeReplica:.*-policy-0",
+    "gateway": "ServeReplica:.*-agent:",
+    "reward": "ServeReplica:.*-reward-0",
+    "serve controller": "^ray::ServeController",
+    "trainer": "^ray::RayTrainWorker",
+    "rollouts": "^ray::Rollouts",
+    "weight sync": "^ray::WeightSync",
+    "train controller": "^ray::TrainController",
+    "driver": "-m antiphon train",
+    "cluster": r"^\S+/(raylet|gcs_server) ",
+}
+RECIPE = [
+    *("agent", "deterministic=true", "steps=1000000", "sft.steps=150", "train.schedule=constant"),
+    *("rollout.prompts=2", "rollout.group=4", "eval.every=50"),
+    *("checkpoint.every=2", "checkpoint.keep=1000000"),
+]
+HANG_SECONDS = 240
+
+
+def plan(kills: int, seed: int, victims: Sequence[str]) -> Iterator[tuple[str, str, str]]:
+    """Meets every victim in every phase before it repeats a pair."""
+    draw = random.Random(seed)
+    phases = draw.sample(list(PHASES), len(PHASES))
+    pairs = product(range(len(phases)), enumerate(victims))
+    for turn, (index, victim) in islice(cycle(pairs), kills):
+        phase = phases[(turn + index) % len(phases)]
+        yield victim, phase, draw.choice(PHASES[phase])
+
+
+class Run:
+    def __init__(self, folder: Path, overrides: Sequence[str]) -> None:
+        self.folder, self._wires = RunFolder(folder / "run"), folder
+        self.command = [sys.executable, "-m", "antiphon", "train", *RECIPE, *overrides]
+        self.seals: set[tuple[Path, bytes]] = set()
+        self._started: set[psutil.Process] = set()
+        self.start()
+
+    def start(self) -> None:
+        functions = " ".join(wire.split()[1] for wires in PHASES.values() for wire in wires)
+        paths = [str(Path(__file__).with_name("tripwires")), *sys.path]
+        variables = {"TRIPWIRE_FOLDER": str(self._wires), "TRIPWIRE_FUNCTIONS": functions}
+        self.driver = psutil.Popen(
+            [*self.command, f"output={self.folder.path}"],
+            env=os.environ | variables | {"PYTHONPATH": os.pathsep.join(paths)},
+        )
+
+    @property
+    def steps(self) -> int:
+        return int((self.folder.metrics.last() or {"step": -1})["step"]) + 1
+
+    def kill(self, victim: str, wire: str) -> None:
+        """Returns once the run has got further than it was."""
+        (self._wires / wire).touch()
+        self._wait_until((self._wires / "reached").exists)
+        members, reached = self._members(), self.steps
+        self.seals |= {(file, _digest(file)) for file in self.folder.path.glob("ledger/*/*.group")}
+        doomed = [p for p in members if re.search(VICTIMS[victim], _command_line(p))]
+        assert doomed, f"the run has no {victim}"
+        for process in doomed:
+            process.kill()
+        (self._wires / "reached").unlink()
+        if victim in ("driver", "cluster"):
+            self.driver.wait(HANG_SECONDS)
+            self.start()
+        self.wait_for_step(reached + 2)
+
+    def wait_for_step(self, step: int) -> None:
+        self._wait_until(lambda: self.steps >= step)
+
+    def end(self) -> None:
+        for process in self._members() | self._started:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+    def _members(self) -> set[psutil.Process]:
+        members = set()
+        with suppress(psutil.NoSuchProcess):
+            members = {self.driver, *self.driver.children(recursive=True)}
+        self._started |= members
+        return members
+
+    def _wait_until(self, condition: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + HANG_SECONDS
+        while not condition():
+            assert self.driver.poll() is None, "the run ended"
+            assert time.monotonic() < deadline, "the run hangs"
+            time.sleep(0.05)
+
+
+def _command_line(process: psutil.Process) -> str:
+    with suppress(psutil.NoSuchProcess):
+        return " ".join(process.cmdline())
+    return ""
+
+
+def _digest(file: Path) -> bytes:
+    return hashlib.sha256(file.read_bytes()).digest()
+
+
+def fates(run: Run) -> Counter[str]:
+    """What became of each rollout that was seen sealed at the moment of a kill."""
+    lines = run.folder.samples.lines()
+    group = run.folder.settings().rollout
+    trained = {
+        (s["step"], i // group.group % group.prompts, s["sample"]): s for i, s in enumerate(lines)
+    }
+
+    def fate(file: Path, digest: bytes) -> str:
+        kept = next((f for f in file.parent.glob(f"{file.stem}.*") if _digest(f) == digest), None)
+        if kept is None:
+            return "lost"
+        (sample,), _ = group_file.read(kept)
+        if kept != file:
+            start = run.folder.path / f"ledger/start-{kept.suffix.rpartition('-')[2]}.json"
+            is_newer = sample.versions[:, 1].max() > json.loads(start.read_text())["restored_step"]
+            return "superseded" if is_newer else "lost"
+        line = trained.get((int(file.parent.name[5:]), *map(int, file.stem.split("s"))))
+        if line is None:
+            return "waiting"
+        said = line["incarnation"], line["messages"]
+        return "trained" if said == (sample.versions[0, 0], sample.output.messages) else "lost"
+
+    return Counter({"lost": 0, **Counter(fate(*seal) for seal in run.seals)})
+
+
+def wrong_prompts(folder: RunFolder, steps: int) -> int:
+    """How many samples were skipped or repeated."""
+    settings = folder.settings()
+    rollout, rows = settings.rollout, len(settings.data.train.read_text().splitlines())
+    expected = Counter(
+        (position // rollout.prompts, order.draw(settings.seed, rows, position).row, sample)
+        for position, sample in product(range(steps * rollout.prompts), range(rollout.group))
+    )
+    found = Counter((s["step"], s["prompt_id"], s["sample"]) for s in folder.samples.lines())
+    return (expected - found).total() + (found - expected).total()
+
+
+def equals_an_undisturbed_run(run: Run, steps: int) -> bool:
+    calm = run.folder.path.with_name("undisturbed")
+    subprocess.run([*run.command, f"output={calm}", f"steps={steps}"], check=True)
+    weights = []
+    for folder in (run.folder.path, calm):
+        antiphon.export(folder, exported := folder.with_suffix(".export"), "last")
+        weights.append([_digest(file) for file in sorted(exported.glob("*.safetensors"))])
+    return bool(weights[0]) and weights[0] == weights[1]
+
+
+def chaos(
+    folder: Path, kills: int, seed: int, victims: Sequence[str], overrides: Sequence[str] = ()
+) -> dict[str, object]:
+    """Raises `AssertionError` when the run hangs, or ends although it should go on."""
+    run, seconds = Run(folder, overrides), {victim: [] for victim in victims}
+    try:
+        run.wait_for_step(1)
+        for number, (victim, phase, wire) in enumerate(plan(kills, seed, victims), 1):
+            print(f"kill {number}: the {victim}, in the {phase} ({wire})", file=sys.stderr)
+            began = time.monotonic()
+            run.kill(victim, wire)
+            seconds[victim].append(time.monotonic() - began)
+        run.driver.terminate()
+        assert run.driver.wait(HANG_SECONDS) == 143
+    finally:
+        run.end()
+    steps = run.folder.last_checkpoint
+    assert steps == run.steps, "SIGTERM left no checkpoint"
+    is_repeatable = run.folder.settings().deterministic
+    return {
+        "kills": sum(map(len, seconds.values())),
+        "steps": steps,
+        "sealed_rollouts": fates(run),
+        "samples_skipped_or_repeated": wrong_prompts(run.folder, steps),
+        "same_weights": equals_an_undisturbed_run(run, steps) if is_repeatable else None,
+        "median_seconds": {k: round(sorted(v)[len(v) // 2]) for k, v in seconds.items() if v},
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--victim", action="append", choices=VICTIMS, help="by default all")
+    parser.add_argument("overrides", nargs="*", metavar="key=value")
+    arguments = parser.parse_intermixed_args()
+    folder = Path(tempfile.mkdtemp(prefix="chaos-"))
+    print(f"working in {folder}", file=sys.stderr)
+    victims = arguments.victim or list(VICTIMS)
+    result = chaos(folder, arguments.kills, arguments.seed, victims, arguments.overrides)
+    print(json.dumps(result))
+    lost = result["sealed_rollouts"]["lost"] or result["samples_skipped_or_repeated"]
+    sys.exit(bool(lost or result["same_weights"] is False))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,132 @@
+"""Measures what must stay small in a long run: growth, the cost of staging, and a resume.
+
+python benchmarks/endurance.py growth
+python benchmarks/endurance.py staging runs/agent
+python benchmarks/endurance.py resume
+"""
+
+import argparse
+import json
+import re
+import sys
+import tempfile
+import time
+import tracemalloc
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import psutil
+
+from antiphon.recipes import find_recipe
+from runtime.agents.capture import Admission, capture
+from runtime.recipe import load_recipe
+from runtime.report import write_report
+from runtime.storage.ledger import Entry
+from runtime.storage.run_folder import RunFolder
+from runtime.trajectory import Group, Prompt, Score, Stop, Trajectory, Version, versions_of
+
+
+def growth(folder: Path, steps: int = 1000) -> dict[str, object]:
+    """Each process's own memory and open files, and the object store, as an agent trains."""
+    small = "sft.steps=150", "rollout.prompts=1", "rollout.group=2", "data.eval=null"
+    command = [sys.executable, "-m", "antiphon", "train", "agent", *small, "steps=1000000"]
+    driver, run, seen = psutil.Popen([*command, f"output={folder}"]), RunFolder(folder), {}
+    try:
+        for step in range(steps // 5, steps + 1, steps // 5):
+            while (run.metrics.last() or {"step": 0})["step"] < step:
+                assert driver.poll() is None
+                time.sleep(0.5)
+            disk = sum(f.stat().st_size for f in folder.glob("ledger/*/*.group") if f.exists())
+            seen[step] = _usage([driver, *driver.children(recursive=True)]) | {"ledger_bytes": disk}
+    finally:
+        driver.terminate()
+        driver.wait()
+    return {key: [usage.get(key) for usage in seen.values()] for key in seen[steps]}
+
+
+def _usage(processes: list[psutil.Process]) -> dict[str, float]:
+    usage: Counter[str] = Counter()
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            line = process.cmdline()
+            name = re.sub(r"\..*|:antiphon-.*(?=:)", "", Path(line[0] if line else "?").name)
+            usage[f"{name}_mib"] += round(process.memory_full_info().uss / 2**20)
+            usage["open_files"] += process.num_fds()
+            usage["threads"] += process.num_threads()
+            if name == "raylet":
+                logs = next(a for a in line if a.startswith("--log_dir=")).partition("=")[2]
+                state = Path(logs, "debug_state.txt").read_text()
+                usage["object_store_bytes"] = int(re.findall(r"bytes in use: (\d+)", state)[0])
+    return usage
+
+
+def _sample(steps: int, version: int = 0) -> Trajectory:
+    actions, versions = np.ones((steps, 1), np.int32), versions_of(Version(0, version), steps)
+    return Trajectory(actions, actions > 0, np.zeros(steps, "f4"), versions, Stop.FINISHED)
+
+
+def staging(folder: Path, agent_run: Path) -> dict[str, float]:
+    """Hashes and stages a step's worth of that run's calls, one after another with no overlap."""
+    run = RunFolder(agent_run)
+    metrics, samples = run.metrics.lines(), run.samples.lines()
+    calls = sum(m["role"] == "assistant" for sample in samples for m in sample["messages"])
+    sample = _sample(sum(sample["length"] for sample in samples) // calls)
+    place, prompt = RunFolder(folder).ledger.staging(0), np.ones(32, np.int32)
+    began, cpu = time.monotonic(), time.process_time()
+    for _ in range(calls):
+        place.stage(capture(Admission("attempt", "call", None), prompt, sample)[0])
+    return {
+        "step_seconds": median(line["seconds"] for line in metrics),
+        "calls_a_step": calls / len(metrics),
+        "staging_seconds": (time.monotonic() - began) / len(metrics),
+        "staging_cpu_seconds": (time.process_time() - cpu) / len(metrics),
+    }
+
+
+def resume(folder: Path, rollouts: int) -> dict[str, float]:
+    """All that a start does with the run folder, after steps of 100 rollouts each."""
+    settings = load_recipe(find_recipe("text"), [f"output={folder}"])
+    steps, prompt = rollouts // 100, Prompt(0, {}, np.ones(1, np.int32))
+    with RunFolder(folder).claim(settings, {}) as run:
+        for step in range(steps + 1):
+            for slot in range(10):
+                group = Group(step, slot, prompt, (_sample(64, step),) * 10, (Score(1),) * 10)
+                run.ledger.seal(Entry(step, slot), group)
+            run.samples.append({"step": step, "text": "word " * 64} for _ in range(100))
+            run.metrics.append([{"step": step, "reward": 1}])
+            if step and step % 5 == 0:
+                run.commit_checkpoint(run.desk.begin_folder(), step, keep=2)
+    tracemalloc.start()
+    began = time.monotonic()
+    with RunFolder(folder).claim(settings, {}) as run:
+        list(run.checkpoints.set_aside_damaged())
+        run.rewind(steps)
+        run.ledger.begin_incarnation(steps)
+        assert all(run.ledger.find(Entry(steps, slot), prompt) for slot in range(10))
+    seconds, peak = time.monotonic() - began, tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    began = time.monotonic()
+    write_report(RunFolder(folder))
+    return {"seconds": seconds, "peak_kib": peak / 1024, "report_seconds": time.monotonic() - began}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=("growth", "staging", "resume"))
+    parser.add_argument("run", nargs="?", type=Path, help="for staging: an agent's run folder")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir=arguments.run and arguments.run.parent) as name:
+        folder = Path(name)
+        measure = {
+            "growth": lambda: growth(folder),
+            "staging": lambda: staging(folder, arguments.run),
+            "resume": lambda: {n: resume(folder / str(n), n) for n in (1000, 100_000)},
+        }
+        print(json.dumps(measure[arguments.what]()))
+
+
+if __name__ == "__main__":
+    main()
