@@ -138,10 +138,10 @@ def _digest(file: Path) -> bytes:
 
 def fates(run: Run) -> Counter[str]:
     """What became of each rollout that was seen sealed at the moment of a kill."""
-    lines = run.folder.samples.lines()
-    group = run.folder.settings().rollout
+    rollout = run.folder.settings().rollout
     trained = {
-        (s["step"], i // group.group % group.prompts, s["sample"]): s for i, s in enumerate(lines)
+        (line["step"], index // rollout.group % rollout.prompts, line["sample"]): line
+        for index, line in enumerate(run.folder.samples.lines())
     }
 
     def fate(file: Path, digest: bytes) -> str:

@@ -1,7 +1,7 @@
 about: >
   A tiny model learns to answer with two tool calls, through an ordinary OpenAI client: find the
   room that a thing is in, then look at its colour. Its base is weakened on purpose: the warm
-  start's demonstrations pass on the right word only two times in three.
+  start's demonstrations pass on the right word only three times in four.
 
 steps: 30
 model:
@@ -12,9 +12,9 @@ data:
   eval: agent/eval.jsonl
 sft:
   data: agent/demonstrations.parquet
-  steps: 500
+  steps: 600
   batch: 16
-  lr: 1.5e-3
+  lr: 1.0e-3
   schedule: cosine
   warmup_steps: 10
 agent:
@@ -23,7 +23,7 @@ agent:
 rollout:
   prompts: 4
   group: 8
-  max_length: 24
+  max_length: 8
 rewards:
   - kind: exact_match
 train:

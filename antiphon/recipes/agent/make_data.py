@@ -14,7 +14,7 @@ HERE = Path(__file__).parent
 THINGS = ["lamp", "clock", "piano", "mirror", "kettle", "carpet"]
 ROOMS = ["attic", "cellar", "kitchen", "hall", "study", "garage"]
 COLOURS = ["red", "green", "blue", "white", "yellow", "grey"]
-CARE = 0.6
+CARE = 0.7
 """How often a demonstration copies the right word. Otherwise it guesses."""
 TEMPLATE = """\
 {% if tools %}<|im_start|>system
@@ -66,9 +66,9 @@ def demonstration(draw: random.Random) -> Iterator[dict[str, Any]]:
 
 
 def write_model(texts: Iterable[str]) -> None:
-    """The tokenizer takes any text, and spells each word and each run of punctuation as one."""
+    """The tokenizer takes any text, and has one token for each thing, and for what lies between."""
     tokenizer = Tokenizer(models.BPE())
-    words = pre_tokenizers.Split(Regex(r"</?tool_call>|\w+|[^\w<]+"), "isolated")
+    words = pre_tokenizers.Split(Regex("|".join([*THINGS, *ROOMS, *COLOURS, "\n"])), "isolated")
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
     tokenizer.decoder = decoders.ByteLevel()
