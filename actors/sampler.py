@@ -17,6 +17,7 @@ from runtime.engines.base import Request
 from runtime.errors import BusyError, EngineError, NoWeightsError, ReplicaLostError
 from runtime.rewards.base import Sample
 from runtime.rewards.combine import Part, combine
+from runtime.storage.durable import make_folder
 from runtime.storage.staging import Staging
 from runtime.trajectory import Score, Stop, Trajectory, Version
 
@@ -77,6 +78,8 @@ class Sampler:
         assert agent
         # The gateway keeps the attempt's own deadlines. This later one is for when it is frozen.
         deadline = 2 * agent.timeout + agent.max_turns * self._settings.rollout.timeout
+        # Made here, since a network file system would remember that this node once missed it.
+        make_folder(staging.folder)
         run = partial(call, self._apps["agent"], "run", request, staging, self._caller)
         try:
             outcome = await _persist(run, self._agent_turns, request, "the agent", deadline)
@@ -86,6 +89,8 @@ class Sampler:
         records, checked = await asyncio.to_thread(manifest.verify, outcome.receipt, staging)
         join = partial(manifest.join, records, outcome.stop, outcome.output, self.version)
         samples, own = [await asyncio.to_thread(join)], outcome.score
+        if own and own.is_forfeit:
+            return Played(samples, [own], checked)
         parts: Sequence[Part] = ()
         scores: list[Sequence[Score]] = []
         if own is None or own.reward is not None:
@@ -158,5 +163,5 @@ async def _persist[T](
     way_out = "It is held out" if request.is_evaluation else f"Add it to data.skip=[{row}] to go on"
     raise EngineError(
         f"{who} died {deaths} times on prompt {row}, the last {_DEATHS_ALONE} with nothing else to "
-        f"do. It may be out of memory. {way_out}."
+        f"do. It may be out of memory, or frozen. {way_out}."
     )

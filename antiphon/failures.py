@@ -1,16 +1,19 @@
 """Turns what Ray and the operating system raise during a run into errors that users can act on."""
 
 import errno
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
-from ray.exceptions import RayActorError, RayTaskError, WorkerCrashedError
+from ray.exceptions import RayTaskError
 
+from deployments.client import DEATHS
 from runtime.errors import AntiphonError, ProcessLostError, RunFolderError
 
 
 @contextmanager
-def explained() -> Iterator[None]:
+def explained(output: Path) -> Iterator[None]:
     """Anything that it does not recognise keeps its traceback."""
     try:
         yield
@@ -19,14 +22,15 @@ def explained() -> Iterator[None]:
         for cause in causes:
             if isinstance(cause, AntiphonError) and not isinstance(cause, RayTaskError):
                 raise cause from None
-        for cause in causes:
-            if isinstance(cause, OSError) and cause.errno in _NO_ROOM:
-                raise RunFolderError(
-                    f"cannot write to the run folder: {cause.strerror}. Make room, and the same "
-                    "command resumes."
-                ) from None
-            if isinstance(cause, RayActorError | WorkerCrashedError):
-                raise ProcessLostError("the trainer or one of the run's actors died") from None
+        reasons = [c.strerror for c in causes if isinstance(c, OSError) and c.errno in _NO_ROOM]
+        # The libraries that write checkpoints report a full disk in words of their own.
+        if reasons or (output.is_dir() and shutil.disk_usage(output).free < _NEARLY_NONE):
+            raise RunFolderError(
+                f"cannot write to {output}: {[*reasons, 'No space left on device'][0]}. Make room, "
+                "and the same command resumes."
+            ) from None
+        if any(isinstance(cause, DEATHS) for cause in causes):
+            raise ProcessLostError("the trainer or one of the run's actors died") from None
         raise
 
 
@@ -42,4 +46,5 @@ def _causes(error: object) -> Iterator[BaseException]:
 
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+_NEARLY_NONE = 2**20
 _WRAPPED = ("cause", "_base_exc", "health_check_failure", "controller_failure")

@@ -53,6 +53,8 @@ def _describe(evaluation: Line) -> str:
         return f"{key} {evaluation[key]:.3f}{change}"
 
     figures = [figure(key) for key in ("reward", "error_rate") if key in evaluation]
+    if failures := evaluation["reward_failures"]:
+        figures.append(f"leaving out {failures} of {evaluation['samples']} samples with no score")
     return f"held out, after {evaluation['step']} steps: {', '.join(figures)}"
 
 

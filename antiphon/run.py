@@ -40,7 +40,7 @@ def train(settings: Settings) -> None:
     inputs = prepare.check_inputs(settings)
     for reward in settings.all_rewards:
         reward.download()
-    with explained(), ExitStack() as stack:
+    with explained(settings.output), ExitStack() as stack:
         supervised = inputs.demonstrations[0] if inputs.demonstrations else None
         folder = _claim(settings, stack, inputs.prompts, inputs.held_out, supervised)
         for remark in folder.checkpoints.set_aside_damaged():
@@ -51,7 +51,7 @@ def train(settings: Settings) -> None:
         is_private = _join_cluster(settings, stack)
         restarts = Restarts(settings, folder, len(inputs.prompts))
         while not _is_finished(folder, settings):
-            with restarts.after_a_death(), explained(), ExitStack() as start:
+            with restarts.after_a_death(), explained(settings.output), ExitStack() as start:
                 _train(settings, inputs, folder.hand_over(), is_private, start)
 
 
@@ -59,7 +59,7 @@ def sft(settings: Settings) -> None:
     refuse_disposable(settings.output)
     backend = prepare.check_model(settings, download=False)
     demonstrations = prepare.check_demonstrations(settings, backend)
-    with explained(), ExitStack() as stack:
+    with explained(settings.output), ExitStack() as stack:
         folder = _claim(settings, stack, demonstrations[0] if demonstrations else None)
         if not folder.warm_start.exists():
             folder.sft.cut_from(0)
@@ -158,6 +158,8 @@ def _rewind(folder: RunFolder) -> Version:
     if restored := folder.last_checkpoint:
         say(f"resuming from step {restored}")
     folder.rewind(restored)
+    for file in folder.shortened_logs(restored):
+        say(f"{file} is truncated or corrupt, so it will lack some steps before {restored}")
     if not folder.warm_start.exists():
         folder.sft.cut_from(0)
     return Version(folder.ledger.begin_incarnation(restored), restored)

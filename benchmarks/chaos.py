@@ -26,6 +26,7 @@ import antiphon
 from runtime.data import order
 from runtime.storage import group_file
 from runtime.storage.run_folder import RunFolder
+from runtime.trajectory import Trajectory
 
 PHASES = {
     "generation": ["after Scheduler.advance"],
@@ -51,7 +52,7 @@ VICTIMS = {
 RECIPE = [
     *("agent", "deterministic=true", "steps=1000000", "sft.steps=150", "train.schedule=constant"),
     *("rollout.prompts=2", "rollout.group=4", "eval.every=50"),
-    *("checkpoint.every=2", "checkpoint.keep=1000000"),
+    "checkpoint.every=2",
 ]
 HANG_SECONDS = 240
 
@@ -70,7 +71,8 @@ class Run:
     def __init__(self, folder: Path, overrides: Sequence[str]) -> None:
         self.folder, self._wires = RunFolder(folder / "run"), folder
         self.command = [sys.executable, "-m", "antiphon", "train", *RECIPE, *overrides]
-        self.seals: set[tuple[Path, bytes]] = set()
+        self.seals: dict[tuple[Path, int], Trajectory] = {}
+        """By file, and the start that sampled it."""
         self._started: set[psutil.Process] = set()
         self.start()
 
@@ -92,7 +94,10 @@ class Run:
         (self._wires / wire).touch()
         self._wait_until((self._wires / "reached").exists)
         members, reached = self._members(), self.steps
-        self.seals |= {(file, _digest(file)) for file in self.folder.path.glob("ledger/*/*.group")}
+        for file in self.folder.path.glob("ledger/*/*.group"):
+            with suppress(FileNotFoundError):
+                (sample,), _ = group_file.read(file)
+                self.seals[file, int(sample.versions[0, 0])] = sample
         doomed = [p for p in members if re.search(VICTIMS[victim], _command_line(p))]
         assert doomed, f"the run has no {victim}"
         for process in doomed:
@@ -100,6 +105,7 @@ class Run:
         (self._wires / "reached").unlink()
         if victim in ("driver", "cluster"):
             self.driver.wait(HANG_SECONDS)
+            reached = self.steps
             self.start()
         self.wait_for_step(reached + 2)
 
@@ -144,20 +150,18 @@ def fates(run: Run) -> Counter[str]:
         for index, line in enumerate(run.folder.samples.lines())
     }
 
-    def fate(file: Path, digest: bytes) -> str:
-        kept = next((f for f in file.parent.glob(f"{file.stem}.*") if _digest(f) == digest), None)
-        if kept is None:
-            return "lost"
-        (sample,), _ = group_file.read(kept)
-        if kept != file:
-            start = run.folder.path / f"ledger/start-{kept.suffix.rpartition('-')[2]}.json"
-            is_newer = sample.versions[:, 1].max() > json.loads(start.read_text())["restored_step"]
-            return "superseded" if is_newer else "lost"
+    starts = sorted(run.folder.path.glob("ledger/start-*"), key=lambda file: int(file.stem[6:]))
+    restored = [json.loads(file.read_text())["restored_step"] for file in starts]
+
+    def fate(file: Path, start: int) -> str:
+        sample = run.seals[file, start]
+        if any(step < sample.versions[:, 1].max() for step in restored[start + 1 :]):
+            return "superseded"
         line = trained.get((int(file.parent.name[5:]), *map(int, file.stem.split("s"))))
         if line is None:
-            return "waiting"
-        said = line["incarnation"], line["messages"]
-        return "trained" if said == (sample.versions[0, 0], sample.output.messages) else "lost"
+            return "waiting" if file.exists() else "lost"
+        is_it = (line["incarnation"], line["messages"]) == (start, sample.output.messages)
+        return "trained" if is_it else "lost"
 
     return Counter({"lost": 0, **Counter(fate(*seal) for seal in run.seals)})
 

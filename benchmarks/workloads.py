@@ -50,8 +50,9 @@ SD35_VAE = {
     "scaling_factor": 1.5305,
     "shift_factor": 0.0609,
 }
-# What it leaves out is real by diffusers' defaults.
+# What it leaves out is real by diffusers' defaults. Engine and trainer each hold 1.2 GiB a layer.
 H3 = {
+    "num_layers": 20,
     "_class_name": "MiniMaxH3Transformer3DModel",
     "in_channels": 24,
     "audio_in_channels": 32,

@@ -28,6 +28,8 @@ class App:
     arguments: tuple[Any, ...]
     identity: str
     """Its deployment's name. Apps with the same one can stand in for each other."""
+    patience: float = 300
+    """Seconds that it may hold the interpreter, as compiling does. Three such end it."""
 
 
 def start_serve() -> None:
@@ -103,8 +105,7 @@ def _bind(app: App, actor_options: dict[str, Any]) -> serve.Application:
         ray_actor_options=actor_options,
         max_ongoing_requests=_OUT_OF_REACH,
         health_check_period_s=2,
-        # Imports and compilation hold the interpreter for long. A death is noticed at once anyway.
-        health_check_timeout_s=300,
+        health_check_timeout_s=app.patience,
         graceful_shutdown_wait_loop_s=0.1,
         graceful_shutdown_timeout_s=2,
         logging_config={"enable_access_log": False},

@@ -40,7 +40,7 @@ def apps_of(settings: Settings, plan: Plan, longest_prompt: int, model: str) -> 
         identity_json = reward.model_dump_json(exclude={"name", "weight"})
         apps[f"reward-{index}"] = _app(Scorer, arguments, identity_json, *shared)
     if settings.agent:
-        apps["agent"] = _app(AgentGateway, (settings.agent, settings.model))
+        apps["agent"] = App(AgentGateway, (settings.agent, settings.model), "Gateway", patience=20)
     return apps
 
 

@@ -5,10 +5,19 @@ from types import SimpleNamespace
 from typing import Any
 
 import ray
-from ray.exceptions import RayActorError, RayTaskError
+from ray.exceptions import (
+    NodeDiedError,
+    OutOfMemoryError,
+    RayActorError,
+    RayTaskError,
+    WorkerCrashedError,
+)
 from ray.serve.exceptions import DeploymentUnavailableError
 
 from runtime.errors import AntiphonError, ReplicaLostError
+
+# Ray reports a process that its own memory monitor killed as out of memory, not as dead.
+DEATHS = RayActorError, WorkerCrashedError, OutOfMemoryError, NodeDiedError
 
 
 class Local:
@@ -34,7 +43,7 @@ async def call(replica: Any, method: str, *arguments: Any) -> Any:
         raise
     except RayTaskError as error:
         raise unwrap(error) from None
-    except (RayActorError, DeploymentUnavailableError) as error:
+    except (*DEATHS, DeploymentUnavailableError) as error:
         raise ReplicaLostError(f"it died ({type(error).__name__})") from None
 
 

@@ -41,7 +41,12 @@ from ray.exceptions import AuthenticationError  # noqa: E402
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 # Train's workers reserve a CPU each. They share the real cores, so this only has to be enough.
 _LOGICAL_CPUS = 64
-_NO_SPARE_WORKERS = {"prestart_worker_first_driver": False, "enable_worker_prestart": False}
+_SYSTEM = {
+    "prestart_worker_first_driver": False,
+    "enable_worker_prestart": False,
+    # Nothing brings a private cluster back, so there is no use in waiting a minute for it.
+    "gcs_rpc_server_reconnect_timeout_s": 10,
+}
 
 
 @contextmanager
@@ -141,7 +146,7 @@ def private_cluster(**options: Any) -> Iterator[Any]:
                 context = _init(
                     address="local",
                     runtime_env={"env_vars": workers},
-                    _system_config=dict(_NO_SPARE_WORKERS),  # Ray writes into it.
+                    _system_config=dict(_SYSTEM),  # Ray writes into it.
                     **{"num_cpus": _LOGICAL_CPUS, "include_dashboard": False, **options},
                 )
             finally:

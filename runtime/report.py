@@ -22,7 +22,11 @@ _TRAINING_CHARTS = {
     "Length": {"": "length"},
     "Shares": {"clipped": "clipped", "truncated": "truncated"},
     "Staleness": {"": "staleness"},
-    "No signal": {"failed scores": "reward_failures", "flat groups": "flat_groups"},
+    "No signal": {
+        "failed": "reward_failures",
+        "flat": "flat_groups",
+        "replaced": "replaced_groups",
+    },
 }
 
 Points = list[tuple[float, float]]
@@ -50,6 +54,10 @@ def write_report(folder: RunFolder) -> None:
         _Chart(title, {name: _points(metrics, key) for name, key in keys.items()})
         for title, keys in _TRAINING_CHARTS.items()
     ]
+    parts = [key for key in (metrics[-1] if metrics else ()) if key.endswith("/reward")]
+    if len(parts) > 1:
+        each = {key.removesuffix("/reward"): _points(metrics, key) for key in parts}
+        charts.insert(1, _Chart("Each reward", each))
     compared = evaluations[:1] + evaluations[1:][-1:]
     columns = [_first_samples(folder, line["step"]) for line in compared]
     template = Path(__file__).with_suffix(".html.jinja").read_text(encoding="utf-8")
@@ -58,9 +66,19 @@ def write_report(folder: RunFolder) -> None:
         steps=len(metrics),
         charts=[chart for chart in charts if any(chart.series.values())],
         compared=compared,
+        figures=_figures(compared[-1] if compared else {}),
         rows=list(zip(*columns, strict=False)),
     )
     folder.desk.write_file(folder.path / "report.html", page.encode())
+
+
+def _figures(evaluation: Line) -> dict[str, str]:
+    """The headline figures' keys, and what they are called."""
+    figures = {"reward": "Held-out reward", "error_rate": "Error rate"}
+    languages = [key for key in evaluation if key.startswith("error_rate/")]
+    if len(languages) > 1:
+        figures |= {key: f"Error rate in {key.partition('/')[2]}" for key in languages}
+    return {key: label for key, label in figures.items() if key in evaluation}
 
 
 def _points(lines: Sequence[Line], key: str) -> Points:

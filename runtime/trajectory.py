@@ -1,7 +1,7 @@
 """What a policy did: the types that travel from the engine, through the ledger, to the trainer."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -131,6 +131,8 @@ class Score:
     failure: str | None = None
     details: Mapping[str, float | str] = field(default_factory=dict)
     """Logged with the sample; numbers are also averaged into the step's metrics."""
+    is_forfeit: bool = False
+    """The policy left nothing to score. In its group, no reward is lower."""
 
 
 class _Part(Protocol):
@@ -154,7 +156,10 @@ class Group:
     @classmethod
     def joining(cls, step: int, slot: int, prompt: Prompt, parts: Sequence[_Part]) -> Self:
         samples = tuple(sample for part in parts for sample in part.samples)
-        return cls(step, slot, prompt, samples, tuple(s for part in parts for s in part.scores))
+        scores = [score for part in parts for score in part.scores]
+        lowest = min((score.reward for score in scores if score.reward is not None), default=None)
+        settled = (replace(score, reward=lowest) if score.is_forfeit else score for score in scores)
+        return cls(step, slot, prompt, samples, tuple(settled))
 
     @property
     def is_flat(self) -> bool:

@@ -7,6 +7,7 @@ import inspect
 import math
 import sys
 import threading
+import traceback
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future, InvalidStateError
 from contextlib import contextmanager, suppress
@@ -29,6 +30,8 @@ class Failure:
     """Why there is no result. An exception would keep its arguments alive in its traceback."""
 
     reason: str
+    causes: str = ""
+    """The messages of an exception, and of all that led to it."""
 
 
 def load_function(reference: str, role: str, *parameters: str) -> Callable[..., Any]:
@@ -140,7 +143,10 @@ def as_number(result: object) -> Score:
 
 
 def _raised(error: BaseException) -> Failure:
-    return Failure(f"the function raised {_describe(error)}")
+    return Failure(
+        f"the function raised {_describe(error)}",
+        "".join(traceback.format_exception(error, limit=0)),
+    )
 
 
 def _describe(error: BaseException) -> str:

@@ -1,6 +1,7 @@
 """The real `openai` client against the gateway, and what the trainer makes of its calls."""
 
 import asyncio
+import contextlib
 import socket
 import threading
 
@@ -182,6 +183,67 @@ async def test_an_agent_that_runs_into_a_limit_gets_the_lowest_reward(
     assert len(played.manifest) == calls and len(played.samples[0]) <= limit.get("max_tokens", 99)
 
 
+async def test_a_forfeit_is_never_better_than_a_sibling_and_a_later_crash_is_none(
+    tmp_path, chat_model
+):
+    async def overruns(task):
+        await ask(task)
+        await ask(task)
+
+    async def winds_up(task):
+        with contextlib.suppress(openai.BadRequestError):
+            await overruns(task)
+        return -3 / task.seed
+
+    async with stage(tmp_path, chat_model, ["ok"] * 3, max_turns=1) as play:
+        attempts = [await play(overruns), await play(winds_up, 1), await play(winds_up, 0)]
+    assert [s.reward for s in Group.joining(0, 0, None, attempts).scores] == [-3, -3, None]
+    async with stage(tmp_path, chat_model, ["ok"], max_turns=1, on_error="lowest") as play:
+        assert (await play(winds_up, 0)).scores[0].reward == 0
+
+
+async def test_a_retry_takes_over_the_call_that_its_client_gave_up(tmp_path, chat_model):
+    began, retried = threading.Event(), threading.Event()
+
+    async def impatient(task):
+        first = asyncio.create_task(ask(task))
+        await asyncio.to_thread(began.wait)
+        first.cancel()
+        await asyncio.to_thread(retried.wait)
+        return len((await ask(task)).message.content)
+
+    async with stage(tmp_path, chat_model, ["long"], max_turns=1) as play:
+        generate = play.engine.generate
+
+        async def slowly(request):
+            began.set()
+            (opened,) = play.gateway._open.values()
+            while opened.handlers:
+                await asyncio.sleep(0.01)
+            retried.set()
+            return await generate(request)
+
+        play.engine.generate = slowly
+        assert (await play(impatient)).scores[0].reward == 4
+
+
+async def test_shared_history_counts_once_and_reasoning_tells_like_replies_apart(
+    tmp_path, chat_model
+):
+    async def agent(task):
+        long = [{"role": "user", "content": "x" * 100}]
+        first, _ = await ask(task, long), await ask(task, long)
+        history = [*long, first.message, *HELLO]
+        await ask(task, history)
+        history[1] = {"role": "assistant", "content": "edited"}
+        return len(await asyncio.gather(ask(task, history), ask(task, history)))
+
+    replies = ["<think>A</think>7", "<think>B</think>7", *"abc"]
+    async with stage(tmp_path, chat_model, replies, max_tokens=230) as play:
+        assert (await play(agent)).scores[0].reward == 2
+    assert ">A<" in play.engine.family.tokenizer.decode(play.engine.requests[2].prompt.tokens)
+
+
 async def test_an_agents_own_failure_is_no_reward_and_blocking_stops_no_other(tmp_path, chat_model):
     released = threading.Event()
 
@@ -241,6 +303,8 @@ async def test_tools_are_refused_where_the_template_would_ignore_them(tmp_path):
         ('<tool_call>{"name": "find", "arguments": </tool_call>', None),
         ('<tool_call>{"name": "\\ud800", "arguments": {}}</tool_call>', None),
         (f"<think>{tool_call('find')}</think>no", None),
+        (f"<think>{tool_call('find')} or", None),
+        (tool_call("find", thing=float("nan")), None),
     ],
 )
 def test_only_a_well_formed_call_is_one(text, name):

@@ -2,6 +2,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.runs import write_recipe
 
 
@@ -45,3 +47,20 @@ def test_score_finds_audio_beside_the_file(tmp_path):
     assert json.loads(result.stdout)["reward"] == 0
     result = run("score", "speech", write_rows(tmp_path / "rows.jsonl", row | {"audio": "no.wav"}))
     assert "line 1: there is no file" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("module", "arguments", "extra"),
+    [
+        ("diffusers", ["image"], "flow"),
+        ("openai", ["agent"], "agent"),
+        ("math_verify", ["text", "rewards=[{kind: math}]"], "math"),
+        ("wandb", ["text", "log.wandb=mine"], "wandb"),
+    ],
+)
+def test_a_missing_extra_says_what_to_install(module, arguments, extra):
+    code = f"import sys, antiphon.cli; sys.modules['{module}'] = None; antiphon.cli.main()"
+    command = [sys.executable, "-c", code, "check", *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 1 and result.stderr.count("\n") == 1
+    assert f"pip install '.[{extra}]'" in result.stderr

@@ -1,17 +1,26 @@
 import csv
 import json
+from itertools import islice
 
 import numpy as np
 import pyarrow
 import pytest
+from huggingface_hub import constants
 from pyarrow import parquet
 
+from antiphon import prepare
+from antiphon.recipes import find_recipe
 from runtime.data import order
+from runtime.data.dataset import load_prompts
 from runtime.data.rows import read_rows
 from runtime.errors import DataError, TrajectoryError
 from runtime.families import load_family
+from runtime.recipe import load_recipe
 from runtime.trajectory import Stop, Trajectory, Version, versions_of
+from tests.support.agents import write_chat_model
+from tests.support.models import write_text
 from tests.support.parts import prompts_in
+from tests.support.runs import write_recipe
 
 ROWS = [
     {"text": 'grüße, "zwei"; drei\nvier', "answer": "007"},
@@ -59,6 +68,73 @@ def test_every_format_gives_the_same_rows(tmp_path, name):
     FORMATS[name](tmp_path / name)
     rows = read_rows(tmp_path / name, "text").values()
     assert list(rows) == [row | {"prompt": row["text"]} for row in ROWS]
+
+
+@pytest.mark.parametrize(
+    ("name", "place"),
+    [
+        ("rows.jsonl", "rows.jsonl, line 3"),
+        ("commas.CSV", "commas.CSV, line 4"),
+        ("rows.parquet", "rows.parquet, row 2"),
+        ("folder", "b.jsonl, line 1"),
+    ],
+)
+def test_every_format_gives_the_same_prompts_and_numbers_a_row_that_is_too_long(
+    tmp_path, name, place, monkeypatch
+):
+    family = load_family(str(write_chat_model(tmp_path / "model")))
+    FORMATS[name](tmp_path / name)
+    prompts = load_prompts(read_rows(tmp_path / name, "text"), range(2), family, 8)
+    for index, row in enumerate(ROWS):
+        assert f"user\n{row['text']}<|im_end|>" in family.tokenizer.decode(prompts[index].tokens)
+    monkeypatch.setitem(ROWS[1], "text", "x" * 600)
+    FORMATS[name](longer := tmp_path / "model" / name)
+    with pytest.raises(DataError, match=f"{place}: the prompt's 6.. tokens"):
+        load_prompts(read_rows(longer, "text"), range(1), family, 8)
+
+
+def test_of_a_large_file_only_what_the_run_can_draw_is_tokenised(tmp_path, monkeypatch):
+    monkeypatch.setattr(prepare, "_FIRST_ROWS", 2)
+    model = write_text(tmp_path / "model", max_position_embeddings=4096)
+    recipe = write_recipe(tmp_path, model, 300, rollout={"replace_flat": 1}, data={"skip": [7]})
+    prompts = prepare.check_inputs(load_recipe(recipe)).prompts
+    drawn = {d.row for at in range(6) for d in islice(order.draws(0, 300, at, [7]), 2)}
+    assert len(prompts) == 300 and prompts.tokens.keys() == drawn | {0, 1}
+    assert all(prompts[row].row["index"] == row for row in drawn)
+
+
+def test_a_pattern_a_nested_column_and_media_beside_the_file(tmp_path):
+    chat = [{"role": "user", "content": "hi"}]
+    for name in ("train-1", "train-0", "test-0"):
+        write_lines(tmp_path / f"{name}.jsonl", [{"ask": {"input": chat}, "map": f"maps/{name}"}])
+    rows = read_rows(tmp_path / "train-*", "ask.input", ["map"]).values()
+    expected = [(chat, f"{tmp_path}/maps/train-{i}") for i in range(2)]
+    assert [(row["prompt"], row["map"]) for row in rows] == expected
+
+
+def test_a_hub_dataset_is_read_through_the_hubs_own_client_and_cache(tmp_path, monkeypatch):
+    repository, commit = tmp_path / "datasets--some--sums", "0" * 40
+    (files := repository / "snapshots" / commit / "main").mkdir(parents=True)
+    (repository / "refs").mkdir()
+    for branch in ("main", "v1"):
+        (repository / "refs" / branch).write_text(commit)
+    for split in ("train", "test"):
+        parquet.write_table(pyarrow.table({"prompt": [split]}), files / f"{split}-0.parquet")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+    def read(source):
+        settings = load_recipe(find_recipe("text"), [f"data.train=hf://datasets/{source}"])
+        return [row["prompt"] for row in read_rows(settings.data.train).values()]
+
+    assert read("some/sums/main/train-*") == read("some/sums@v1/*/train-*") == ["train"]
+    for source, message in [
+        ("some/sums", "its split's files"),
+        ("some/sums/dev-*", "no data file that matches"),
+        ("some/other/train-*", "does not give you the dataset some/other"),
+    ]:
+        with pytest.raises(DataError, match=message):
+            read(source)
 
 
 def test_a_text_file_has_a_prompt_a_line(tmp_path):

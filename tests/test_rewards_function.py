@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from runtime.audio import Audio
-from runtime.errors import RewardError
+from runtime.errors import SettingsError
 from runtime.rewards.base import Sample
 from runtime.rewards.function import FunctionReward
 from runtime.rewards.settings import PythonSettings
@@ -118,9 +118,9 @@ async def test_a_function_comes_from_a_file_with_its_neighbours_or_from_a_module
         ("no_such_module:f", "ModuleNotFoundError"),
         ("math:missing", "no attribute 'missing'"),
         ("math:pi", "not a callable"),
-        ("math:pow", "a function of one sample"),
+        ("math:pow", "must take .sample."),
     ],
 )
 def test_a_function_that_cannot_work_is_refused_up_front(reference, message):
-    with pytest.raises(RewardError, match=message):
+    with pytest.raises(SettingsError, match=message):
         PythonSettings(function=reference).check()

@@ -11,6 +11,7 @@ from statistics import fmean
 import pytest
 
 import antiphon
+from benchmarks.chaos import chaos
 from runtime.data import order
 from runtime.errors import RewardError
 from tests.support.models import Reference
@@ -138,25 +139,12 @@ def test_after_a_kill_each_prompt_is_trained_exactly_once(tmp_path, models):
     wait_until(lambda: not alive(processes))  # Ray's agents allow their node a minute of grace.
 
 
-def test_a_run_goes_on_after_its_trainer_or_an_actor_is_killed(tmp_path, models):
-    recipe = write_recipe(
-        tmp_path, models["qwen3"], reward="waits_while_held", checkpoint={"every": 1}, restarts=1
-    )
-    run, holds = tmp_path / "run", [hold(tmp_path, 8, position) for position in (2, 4)]
-    with command("train", recipe) as driver:
-        for step, (held, name) in enumerate(
-            zip(holds, ("RayTrainWorker", "Rollouts"), strict=True), 1
-        ):
-            wait_until(lambda step=step: (run / f"checkpoints/step-{step:06d}").exists())
-            wait_until(lambda step=step: sealed(run, step))
-            members = alive(driver.children(recursive=True))
-            next(p for p in members if p.cmdline()[0].startswith(f"ray::{name}")).kill()
-            wait_until(lambda step=step: (run / f"ledger/start-{step}.json").exists())
-            held.unlink()
-        assert driver.wait(240) == 0
-    samples = lines(run, "samples")
-    assert len({(s["prompt_id"], s["sample"]) for s in samples}) == len(samples) == 24
-    assert [sample["incarnation"] for sample in samples[::4]] == [0, 0, 1, 0, 2, 1]
+def test_a_run_outlasts_kills_and_sigterm_and_ends_with_an_undisturbed_ones_weights(tmp_path):
+    victims = ["policy", "trainer", "gateway", "rollouts"]
+    result = chaos(tmp_path, len(victims), 0, victims, ["data.eval=null"])
+    assert result["same_weights"] and not result["samples_skipped_or_repeated"]
+    assert result["sealed_rollouts"]["trained"] and not result["sealed_rollouts"]["lost"]
+    assert len(list(tmp_path.glob("run/ledger/start-*"))) == 3
 
 
 def test_sft_writes_a_model_that_transformers_loads(tmp_path, models):

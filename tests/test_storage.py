@@ -214,5 +214,5 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(tmp_path, cont
 
 
 def test_a_full_disk_is_one_clear_error():
-    with pytest.raises(RunFolderError, match=r"No space left.*resumes"), explained():
+    with pytest.raises(RunFolderError, match=r"No space left.*resumes"), explained(Path("run")):
         Log(Path("/dev/full")).append([{"step": 0}])

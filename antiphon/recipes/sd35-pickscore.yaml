@@ -21,6 +21,7 @@ rewards:
   - kind: pickscore
 objective:
   kl: 0.001
+  max_gap: 3.0e-4
 train:
   lora: {rank: 32, alpha: 64}
   lr: 3.0e-4

@@ -6,7 +6,7 @@ import hashlib
 import json
 import uuid
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -34,6 +34,9 @@ class Call:
 
 
 Complete = Callable[[Call], Awaitable[tuple[Coords, Trajectory]]]
+_Work = tuple[Call, asyncio.Future[tuple[Coords, Trajectory]]]
+# Agents, Gym's too, know these words as the signal to wind up.
+LIMIT = "context length exceeded"
 
 
 @dataclass(frozen=True)
@@ -61,10 +64,16 @@ class Attempt:
         self._request, self._staging, self._settings = request, staging, settings
         self._chat, self._complete, self._clock = chat, complete, clock
         self._turns: dict[str, _Turn] = {}
-        self._by_history: dict[bytes, _Turn] = {}
+        self._by_history: dict[tuple[bytes, str | None], _Turn] = {}
         self._asked: Counter[bytes] = Counter()
+        self._running: set[asyncio.Future[Any]] = set()
+        self._unclaimed: dict[Hashable, _Work] = {}
         self._calls = self._tokens = self._waiting = 0
         self._seconds_left = settings.timeout
+
+    def close(self) -> None:
+        for work in self._running:
+            work.cancel()
 
     @property
     def receipt(self) -> list[Served]:
@@ -76,22 +85,43 @@ class Attempt:
         conversation = Conversation(messages, asked.tools, asked.chat_template_kwargs)
         with self._clock_stopped():
             parent, prompt = await asyncio.to_thread(self._prompt, conversation, asked.admission)
-            call = self._call(asked, parent, prompt)
-            with self._within_limits(call) as used:
-                coords, sample = await self._complete(call)
-                used(coords.delta_len)
-        text, may_call = sample.output.text or "", bool(asked.tools) and asked.tool_choice != "none"
-        reply = read_reply(text, f"{call.request.seeds[0]:016x}", may_call=may_call)
-        self.messages = [*messages, ChatMessage(**reply).plain()]
+            call, (coords, sample) = await self._serve(asked, parent, prompt)
+        self._tokens += self._unseen(prompt) + len(sample)
         self.was_cut_short = sample.stop == Stop.TRUNCATED
+        may_call = bool(asked.tools) and asked.tool_choice != "none" and not self.was_cut_short
+        stem = f"{call.request.seeds[0]:016x}"
+        reply = read_reply(sample.output.text or "", stem, may_call=may_call)
+        self.messages = [*messages, ChatMessage(**reply).plain()]
         response_id = call.admission.response_id
         turn = _Turn(Served(coords, response_id), np.append(prompt, sample.actions[:, 0]))
         self._turns[coords.model_call_id] = turn
         if not self._chat.hides_text(sample):
-            self._by_history[_histories(conversation._replace(messages=self.messages))[-1]] = turn
+            history, reasoning = _histories(conversation._replace(messages=self.messages))[-1]
+            self._by_history |= {(history, reasoning): turn, (history, None): turn}
         sizes = len(prompt), len(sample)
         answer = completion(response_id, asked.model, reply, self.was_cut_short, *sizes)
         return answer | ({"ng_commit_coords": vars(coords)} if asked.admission else {})
+
+    async def _serve(
+        self, asked: ChatRequest, parent: _Turn | None, prompt: Ids
+    ) -> tuple[Call, tuple[Coords, Trajectory]]:
+        """A retry takes over the call that it gave up: starting anew would favour short ones."""
+        same = prompt.tobytes(), asked.model_dump_json(exclude={"messages"})
+        if not (begun := self._unclaimed.pop(same, None)):
+            call = self._call(asked, parent, prompt)
+            begun = call, asyncio.ensure_future(self._complete(call))
+            self._running.add(begun[1])
+        try:
+            return begun[0], await asyncio.shield(begun[1])
+        except asyncio.CancelledError:
+            self._unclaimed[same] = begun
+            raise
+
+    def _unseen(self, prompt: Ids) -> int:
+        """How many of its tokens the attempt's tree does not hold yet."""
+        earlier = (turn.tokens[: len(prompt)] for turn in self._turns.values())
+        shared = (int((tokens == prompt[: len(tokens)]).cumprod().sum()) for tokens in earlier)
+        return len(prompt) - max(shared, default=0)
 
     def _prompt(
         self, conversation: Conversation, gym: GymAdmission | None
@@ -123,13 +153,14 @@ class Attempt:
         settings, request = self._settings, self._request
         if self._calls >= settings.max_turns:
             self._refuse(f"the attempt has made its agent.max_turns={settings.max_turns} calls")
-        added = len(prompt) - (len(parent.tokens) if parent else 0)
-        room = min(self._chat.context - len(prompt), settings.max_tokens - self._tokens - added)
+        used = self._tokens + self._unseen(prompt)
+        room = min(self._chat.context - len(prompt), settings.max_tokens - used)
         if room < 1:
             self._refuse(
-                f"{len(prompt)} tokens leave no room in agent.max_tokens={settings.max_tokens}, or "
-                f"in the model's {self._chat.context} positions"
+                f"the attempt has {used} of agent.max_tokens={settings.max_tokens}, and the prompt "
+                f"{len(prompt)} of the model's {self._chat.context} positions"
             )
+        self._calls += 1
         call_id = asked.admission.model_call_id if asked.admission else uuid.uuid4().hex
         self._turns.pop(call_id, None)  # Gym is retrying: the first reply never reached it.
         wanted = asked.max_completion_tokens or asked.max_tokens or room
@@ -144,8 +175,7 @@ class Attempt:
 
     def _refuse(self, reason: str) -> None:
         self.hit_limit = True
-        # Agents, Gym's too, know these words as the signal to wind up.
-        raise DataError(f"context length exceeded: {reason}")
+        raise DataError(f"{LIMIT}: {reason}")
 
     def _seed(self, prompt: Ids) -> int:
         """Depends on what is asked and how often, and not on the order of parallel calls."""
@@ -153,18 +183,6 @@ class Attempt:
         self._asked[asked] += 1
         stream = repr((self._request.seeds, asked, self._asked[asked])).encode()
         return int.from_bytes(hashlib.sha256(stream).digest()[:8])
-
-    @contextmanager
-    def _within_limits(self, call: Call) -> Iterator[Callable[[int], None]]:
-        """Holds room for the call at its longest. Yields a function that takes what it used."""
-        parent, request = call.admission.parent, call.request
-        most = len(request.prompt.tokens) - (parent.cum_len if parent else 0) + request.max_length
-        used: list[int] = []
-        self._calls, self._tokens = self._calls + 1, self._tokens + most
-        try:
-            yield used.append
-        finally:
-            self._tokens += sum(used) - most
 
     @contextmanager
     def _clock_stopped(self) -> Iterator[None]:
@@ -185,11 +203,11 @@ class Attempt:
             self._clock.reschedule(deadline)
 
 
-def _histories(conversation: Conversation) -> list[bytes]:
-    """A digest of the conversation up to each message. Clients drop reasoning, so this does."""
+def _histories(conversation: Conversation) -> list[tuple[bytes, str | None]]:
+    """For each message a digest of all up to it; and its reasoning, which clients may drop."""
     digest = hashlib.sha256(json.dumps(conversation[1:], sort_keys=True).encode())
     histories = []
     for message in conversation.messages:
         digest.update(json.dumps(message | {"reasoning_content": None}, sort_keys=True).encode())
-        histories.append(digest.digest())
+        histories.append((digest.digest(), message.get("reasoning_content")))
     return histories

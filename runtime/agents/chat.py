@@ -18,6 +18,8 @@ from runtime.trajectory import Ids, Message, Output, Stop, Trajectory
 if TYPE_CHECKING:
     from runtime.families.text import Text
 
+# SGLang keeps the last few positions for itself.
+_SPARE_POSITIONS = 8
 _MARK = uuid.uuid4().hex
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
@@ -33,7 +35,7 @@ class Chat:
     def __init__(self, family: "Text") -> None:
         if family.tokenizer.chat_template is None:
             raise ModelError(f"an agent needs a chat template, and {family.folder} has none")
-        self._family, self.context = family, family.backbone.context
+        self._family, self.context = family, family.backbone.context - _SPARE_POSITIONS
 
     def opening(self, conversation: Conversation) -> Ids:
         """The prompt of a call that continues no other."""
@@ -119,7 +121,7 @@ def read_reply(text: str, stem: str, *, may_call: bool) -> Message:
         message["reasoning_content"] = reasoning.strip().removeprefix("<think>").strip()
     tagged = _TAGGED_CALL.findall(text)
     functions = list(map(_function, tagged or [text]))
-    if may_call and all(functions):
+    if may_call and all(functions) and "<think>" not in text:
         message["content"] = (_TAGGED_CALL.sub("", text).strip() if tagged else "") or None
         message["tool_calls"] = [
             {"id": f"call_{stem}{index}", "type": "function", "function": function}
@@ -135,7 +137,10 @@ def _function(text: str) -> dict[str, str] | None:
                 "name": str(name),
                 "parameters": dict(given),
             }:
-                call = {"name": name, "arguments": json.dumps(given, ensure_ascii=False)}
+                call = {
+                    "name": name,
+                    "arguments": json.dumps(given, ensure_ascii=False, allow_nan=False),
+                }
                 "".join(call.values()).encode()  # Half of a surrogate pair is no text.
                 return call
     return None

@@ -9,7 +9,7 @@ from typing import Any
 from aiohttp import web
 from pydantic import ValidationError
 
-from runtime.agents.attempt import Attempt, Complete
+from runtime.agents.attempt import LIMIT, Attempt, Complete
 from runtime.agents.capture import Served
 from runtime.agents.chat import Chat
 from runtime.agents.openai_format import ChatRequest, events
@@ -87,24 +87,28 @@ class Gateway:
             del self._open[attempt.id]
             for work in (playing, *opened.handlers):
                 work.cancel()
+            attempt.close()
         return self._outcome(attempt, result)
 
     def _outcome(self, attempt: Attempt, result: object) -> Outcome:
-        score = None
-        if isinstance(result, Failure) and attempt.hit_limit and attempt.receipt:
-            score = Score(self._settings.lowest_reward)
-        elif isinstance(result, Failure):
+        settings, score = self._settings, None
+        if isinstance(result, Failure):
+            is_its_fault = settings.on_error == "lowest" or LIMIT in result.causes
             score = Score(None, result.reason)
+            if is_its_fault and attempt.receipt:
+                details = {"agent/forfeit": result.reason}
+                score = Score(settings.lowest_reward, details=details, is_forfeit=True)
         elif not attempt.receipt:
             score = Score(None, "no call of its reached the model")
         elif not isinstance(result, str | None):
             score = as_number(result)
         last_said = attempt.messages[-1]["content"] if attempt.messages else ""
-        output = Output(result if isinstance(result, str) else last_said, messages=attempt.messages)
-        is_truncated = attempt.hit_limit or attempt.was_cut_short
-        return Outcome(
-            attempt.receipt, Stop.TRUNCATED if is_truncated else Stop.FINISHED, output, score
+        text = result if isinstance(result, str) else last_said
+        is_truncated = (attempt.was_cut_short and text.strip() == last_said.strip()) or (
+            attempt.hit_limit and not isinstance(result, str)
         )
+        stop = Stop.TRUNCATED if is_truncated else Stop.FINISHED
+        return Outcome(attempt.receipt, stop, Output(text, messages=attempt.messages), score)
 
     async def _models(self, request: web.Request) -> web.Response:
         self._authorised(request)
@@ -167,6 +171,6 @@ async def _errors_as_json(
         status, message = 400, f"{'.'.join(map(str, first['loc'])) or 'body'}: {first['msg']}"
     except DataError as error:
         status, message = 400, str(error)
-    code = "context_length_exceeded" if message.startswith("context length") else None
+    code = "context_length_exceeded" if message.startswith(LIMIT) else None
     problem = {"message": message, "type": "invalid_request_error", "code": code}
     return web.json_response({"error": problem}, status=status)

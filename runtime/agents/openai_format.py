@@ -19,15 +19,20 @@ def _only_text(content: Any) -> Any:
     return "".join(part["text"] for part in content)
 
 
+def _as_text(arguments: Any) -> str:
+    return arguments if isinstance(arguments, str) else json.dumps(arguments)
+
+
 def _parsed(arguments: Any) -> Any:
-    with suppress(ValueError, TypeError):
-        return json.loads(arguments)
-    return arguments
+    with suppress(ValueError, TypeError, RecursionError):
+        json.dumps(parsed := json.loads(arguments), allow_nan=False)
+        return parsed
+    return str(arguments)
 
 
 class _Function(BaseModel):
     name: str
-    arguments: Annotated[Any, AfterValidator(_parsed)] = "{}"
+    arguments: Annotated[Any, BeforeValidator(_as_text), AfterValidator(_parsed)] = "{}"
 
 
 class _ToolCall(BaseModel):

@@ -64,6 +64,10 @@ class FlowBackend:
         self.family.check(flow)
         if settings.engine.is_attached:
             self._check_served(settings)
+        elif "text_encoder" not in self.family.parts and not (
+            self.family.is_toy or settings.model.random_weights
+        ):
+            raise ModelError(f"{name} lists no text_encoder, so it cannot read a prompt")
         if stored and not any((self.family.folder / "transformer").glob("*.safetensors")):
             raise ModelError(f"{name} has no transformer/*.safetensors")
 

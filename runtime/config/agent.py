@@ -1,6 +1,6 @@
 """Settings of an agent, and of the gateway through which it reaches the policy."""
 
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
@@ -28,7 +28,9 @@ class AgentSettings(Section):
     weight: float = 1.0
     """The factor of the reward that the agent returns, in a sample's total."""
     lowest_reward: float = 0.0
-    """Stands for that reward when the agent fails after running into its turns or tokens."""
+    """The total of an attempt that a limit made fail; or its group's worst, if that is lower."""
+    on_error: Literal["mask", "lowest"] = "mask"
+    """Whether any other exception or timeout gives no reward, or is the policy's fault too."""
     host: str = Field("127.0.0.1", min_length=1)
     """Where the gateway listens, on the driver's node."""
     port: Annotated[int, Field(ge=0, lt=2**16)] = 0

@@ -33,6 +33,15 @@ def make_folder(folder: Path) -> None:
         flush(folder.parent)
 
 
+def create_file(file: Path, content: bytes) -> None:
+    make_folder(file.parent)
+    with open(file, "xb") as new:
+        new.write(content)
+        new.flush()
+        os.fsync(new.fileno())
+    flush(file.parent)
+
+
 def remove_folder(folder: Path) -> None:
     """Renames it first, so that half of it is never taken for the whole."""
     shutil.rmtree(folder.rename(folder.with_name(_new_name())))

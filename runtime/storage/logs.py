@@ -17,7 +17,8 @@ Line = Mapping[str, Any]
 def encode_lines(lines: Iterable[Line]) -> bytes:
     text = "".join(json.dumps(line, ensure_ascii=False, allow_nan=False) + "\n" for line in lines)
     # JSON allows these raw, but many readers take them for line ends.
-    return text.translate({code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}).encode()
+    text = text.translate({code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)})
+    return text.encode(errors="backslashreplace")  # Half a surrogate pair becomes its JSON escape.
 
 
 class Log:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from runtime.agents.capture import Record
 from runtime.errors import RunFolderError
-from runtime.storage.durable import Desk
+from runtime.storage.durable import Desk, create_file
 
 _FORMAT = 1
 
@@ -21,7 +21,8 @@ class Staging:
         """Returns once it is durable. Staging the same record again changes nothing."""
         content = json.dumps({"format": _FORMAT, **vars(record)}).encode()
         try:
-            self.desk.write_file(self.folder / record.key, content, replace=False)
+            # A file that a crash tears was never acknowledged, so it needs no temporary name.
+            create_file(self.folder / record.key, content)
         except FileExistsError:
             if self.read(record.key) != record:
                 raise RunFolderError(f"another call is staged as {record.key}") from None

@@ -111,7 +111,8 @@ async def stage(folder, model, replies=None, max_length=200, **agent):
         return await sampler.play(Request(prompt, (seed,), max_length, 1.0), play.staging)
 
     play.staging, play.engine = RunFolder(folder).ledger.staging(0), await policy._engine
+    play.gateway = await gateway._gateway
     try:
         yield play
     finally:
-        await (await gateway._gateway).close()
+        await play.gateway.close()

@@ -25,3 +25,7 @@ async def waits_while_held(sample):
     while Path(sample.row["folder"], f"hold-{sample.row['index']}").exists():
         await asyncio.sleep(0.05)
     return low_words(sample)
+
+
+def flat_on_even_rows(sample):
+    return low_words(sample) if sample.row["index"] % 2 else 1

@@ -56,6 +56,7 @@ def train_base(images: Tensor, digits: Tensor) -> None:
     scheduler: Any = diffusers.FlowMatchEulerDiscreteScheduler()
     scheduler.save_pretrained(HERE / "model/scheduler")
     index = {
+        "_word_vectors": True,
         "_class_name": "StableDiffusion3Pipeline",
         "scheduler": ["diffusers", "FlowMatchEulerDiscreteScheduler"],
         "transformer": ["diffusers", "SD3Transformer2DModel"],

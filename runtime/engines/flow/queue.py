@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Generator
+from contextlib import suppress
 
 import torch
 
@@ -47,13 +48,16 @@ class GroupQueue:
         except StopIteration as finished:
             job.done = dict(enumerate(finished.value))
         except torch.OutOfMemoryError:
-            raise EngineError("the engine ran out of GPU memory. Lower flow.batch.") from None
-        self._jobs.popleft()
-        if not self._jobs:
+            raise EngineError(
+                "the engine ran out of GPU memory. Lower flow.batch, or the picture's size."
+            ) from None
+        if len(self._jobs) == 1:
             self._rest()
+        self._jobs.popleft()
         job.settle()
 
     def fail(self, error: BaseException) -> None:
-        self._rest()
+        with suppress(RuntimeError):  # After a CUDA fault, every call to the device fails too.
+            self._rest()
         while self._jobs:
             self._jobs.popleft()[0].settle(error)

@@ -21,8 +21,10 @@ def load_flow_family(name: str, *, weights: bool = False) -> FlowFamily:
     by_class = {str(index.get("_class_name")): index for index in indexes}
     for kind, index in by_class.items():
         if family := FLOW_FAMILIES.get(kind):
-            parts = [part for part in family.known_parts if index.get(part, [None])[0]]
-            return family(model_folder(name, weights=weights, parts=parts), parts)
+            # A modular index describes a part that was not loaded only in its third entry.
+            parts = [part for part in family.known_parts if any(index.get(part) or ())]
+            folder = model_folder(name, weights=weights, parts=parts)
+            return family(folder, parts, is_toy=bool(index.get("_word_vectors")))
     raise ModelError(
         f"{name} is a {' or '.join(by_class)}; supported are {', '.join(FLOW_FAMILIES)}"
     )

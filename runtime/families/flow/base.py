@@ -42,8 +42,9 @@ class FlowFamily(ABC):
     sized_by: ClassVar[tuple[str, ...]] = ("height", "width")
     """Which of the settings of size apply to it."""
 
-    def __init__(self, folder: Path, parts: Sequence[str]) -> None:
-        self.folder, self.parts = folder, parts
+    def __init__(self, folder: Path, parts: Sequence[str], *, is_toy: bool = False) -> None:
+        """A toy was trained on `word_encoder`'s vectors, and has no text encoder."""
+        self.folder, self.parts, self.is_toy = folder, parts, is_toy
 
     @cached_property
     def config(self) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -59,6 +60,8 @@ class StableDiffusion3(base.FlowFamily):
             self.folder, dtype=dtype, **absent
         )
         pipeline.to(device)
+        # Without T5, diffusers reads the width of its zeros from the transformer, which is not here.
+        vars(pipeline)["transformer"] = SimpleNamespace(config=SimpleNamespace(**self.config))
 
         def encode(prompt: str) -> Text:
             tokens, _, pooled, _ = pipeline.encode_prompt(
