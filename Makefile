@@ -2,13 +2,16 @@ BIN := .venv/bin
 UV := $(if $(shell uv --version 2>/dev/null),uv,.venv/uv/bin/uv)
 export UV_SYSTEM_CERTS := 1
 
-.PHONY: demo test lint install lock
+.PHONY: demo quick test lint install lock
 
 demo: install
 	$(BIN)/antiphon train speech
 
 test: install .venv/oracles
 	$(BIN)/pytest $(ARGS)
+
+quick: install .venv/oracles
+	$(BIN)/pytest -m "not cluster and not slow" $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -49,6 +49,7 @@ VICTIMS = {
     "driver": "-m antiphon train",
     "cluster": r"^\S+/(raylet|gcs_server) ",
 }
+REPLACED = "policy", "gateway", "reward", "serve controller"
 RECIPE = [
     *("agent", "deterministic=true", "steps=1000000", "sft.steps=150", "train.schedule=constant"),
     *("rollout.prompts=2", "rollout.group=4", "eval.every=50"),
@@ -89,11 +90,15 @@ class Run:
     def steps(self) -> int:
         return int((self.folder.metrics.last() or {"step": -1})["step"]) + 1
 
+    @property
+    def starts(self) -> list[Path]:
+        return sorted(self.folder.path.glob("ledger/start-*"), key=lambda file: int(file.stem[6:]))
+
     def kill(self, victim: str, wire: str) -> None:
-        """Returns once the run has got further than it was."""
+        """Returns once the run has recovered and trained two more steps."""
         (self._wires / wire).touch()
         self._wait_until((self._wires / "reached").exists)
-        members, reached = self._members(), self.steps
+        members, starts = self._members(), len(self.starts)
         for file in self.folder.path.glob("ledger/*/*.group"):
             with suppress(FileNotFoundError):
                 (sample,), _ = group_file.read(file)
@@ -105,9 +110,10 @@ class Run:
         (self._wires / "reached").unlink()
         if victim in ("driver", "cluster"):
             self.driver.wait(HANG_SECONDS)
-            reached = self.steps
             self.start()
-        self.wait_for_step(reached + 2)
+        if victim not in REPLACED:
+            self._wait_until(lambda: len(self.starts) > starts)
+        self.wait_for_step(self.steps + 2)
 
     def wait_for_step(self, step: int) -> None:
         self._wait_until(lambda: self.steps >= step)
@@ -150,8 +156,7 @@ def fates(run: Run) -> Counter[str]:
         for index, line in enumerate(run.folder.samples.lines())
     }
 
-    starts = sorted(run.folder.path.glob("ledger/start-*"), key=lambda file: int(file.stem[6:]))
-    restored = [json.loads(file.read_text())["restored_step"] for file in starts]
+    restored = [json.loads(file.read_text())["restored_step"] for file in run.starts]
 
     def fate(file: Path, start: int) -> str:
         sample = run.seals[file, start]

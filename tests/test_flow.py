@@ -1,6 +1,7 @@
 import asyncio
 import dataclasses
 import json
+import shutil
 import subprocess
 import sys
 
@@ -16,7 +17,14 @@ from deployments.policy import Policy
 from runtime.backends import load_backend
 from runtime.config.flow import FlowSettings
 from runtime.engines.flow.sampling import draw_window
-from runtime.errors import DataError, NoWeightsError, RefitError, SettingsError, TrainingError
+from runtime.errors import (
+    DataError,
+    ModelError,
+    NoWeightsError,
+    RefitError,
+    SettingsError,
+    TrainingError,
+)
 from runtime.families.flow import h3, load_flow_family
 from runtime.families.flow.transition import Gaussian, transition
 from runtime.objective import advantages
@@ -380,6 +388,21 @@ def test_a_speech_reward_listens_for_what_the_row_says():
 def test_check_refuses(recipe, overrides, message):
     with pytest.raises(SettingsError, match=message):
         antiphon.check(recipe, *overrides)
+
+
+def test_a_pipeline_needs_a_text_encoder_but_sd3_can_do_without_t5(pipelines, tmp_path):
+    folder = shutil.copytree(pipelines["sd3"], tmp_path / "sd3")
+
+    def without(*parts):
+        index = json.loads((folder / "model_index.json").read_text())
+        index |= {part: [None, None] for part in parts}
+        (folder / "model_index.json").write_text(json.dumps(index))
+        return load_backend(settings_of(folder).model)
+
+    encode = without("text_encoder_3", "tokenizer_3").family.text_encoder(flow.DEVICE, torch.float32)
+    assert encode("w4")["tokens"].shape[1] == 64
+    with pytest.raises(ModelError, match="lists no text_encoder"):
+        without("text_encoder").check(settings_of(folder), stored=True)
 
 
 def test_check_and_score_take_the_image_recipe(tmp_path):

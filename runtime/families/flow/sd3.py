@@ -60,7 +60,7 @@ class StableDiffusion3(base.FlowFamily):
             self.folder, dtype=dtype, **absent
         )
         pipeline.to(device)
-        # Without T5, diffusers reads the width of its zeros from the transformer, which is not here.
+        # Without T5, diffusers reads the width of its zeros from the absent transformer.
         vars(pipeline)["transformer"] = SimpleNamespace(config=SimpleNamespace(**self.config))
 
         def encode(prompt: str) -> Text:
