@@ -133,10 +133,9 @@ class Sampler:
             reward, turns = settings.all_rewards[index], self._reward_turns[index]
             # A reward keeps its own deadline. This later one is for a replica that is frozen.
             deadline = 2 * reward.timeout * len(shown) + 60
-            ask: Callable[[], Awaitable[Sequence[Score]]]
             ask = partial(call, self._apps[f"reward-{index}"], "score", shown)
             try:
-                return await _persist(ask, turns, request, f"the reward {reward.name}", deadline)
+                return list(await _persist(ask, turns, request, f"reward {reward.name}", deadline))
             except TimeoutError:
                 return [Score(None, f"its process did not answer in {deadline:g} s")] * len(shown)
 

@@ -10,7 +10,7 @@ import argparse
 import gc
 import json
 import shutil
-import subprocess
+import signal
 import sys
 import tempfile
 import time
@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from step_time import gpu_gib
+from step_time import gpu_gib, start
 from transformers import HiggsAudioV2TokenizerModel
 from workloads import speech
 
@@ -89,7 +89,7 @@ def train(folder: Path, overrides: list[str], stop_after: int | None = None) -> 
         return metrics.read_text().split("\n")[:-1] if metrics.exists() else []
 
     seen = len(lines())
-    with subprocess.Popen(command) as run:
+    with start(command) as run:
         while run.poll() is None and seen != stop_after:
             time.sleep(0.5)
             peak = max(peak, gpu_gib())
@@ -97,7 +97,7 @@ def train(folder: Path, overrides: list[str], stop_after: int | None = None) -> 
                 wanted = ("step", "seconds", "gap", "grad_norm")
                 report(**{k: round(v, 4) for k, v in line.items() if any(w in k for w in wanted)})
                 seen += 1
-        run.terminate()
+        run.send_signal(signal.SIGINT)
     if run.returncode and seen != stop_after:
         sys.exit(run.returncode)
     stored = sum(file.stat().st_size for file in folder.glob("run/checkpoints/*/*"))

@@ -27,6 +27,27 @@ HIGGS_4B = QWEN3_1_7B | {
     "num_hidden_layers": 36,
     "num_attention_heads": 32,
 }
+SMOLLM2_135M = QWEN3_1_7B | {
+    "model_type": "llama",
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "head_dim": 64,
+}
+# Its layers take 11.6 GiB each, with Adam's state and an engine.
+THINKER = QWEN3_1_7B | {
+    "model_type": "qwen3_moe",
+    "num_hidden_layers": 4,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
 SD35_MEDIUM = {
     "_class_name": "SD3Transformer2DModel",
     "in_channels": 16,
@@ -71,6 +92,17 @@ def text(folder: Path, backbone: dict[str, Any], prompt_tokens: int | None) -> d
         "rollout": {"prompts": 16, "group": 8, "max_length": 256, "ignore_stop": True},
         "rewards": [_RANDOM_REWARD],
     }
+
+
+def moe(folder: Path, backbone: dict[str, Any], prompt_tokens: int | None) -> dict[str, Any]:
+    """The same work, on the layers of Qwen3-Omni's thinker."""
+    return text(folder, THINKER | backbone, prompt_tokens)
+
+
+def smol(folder: Path, backbone: dict[str, Any], prompt_tokens: int | None) -> dict[str, Any]:
+    """For a CPU: 4 prompts of 64 tokens, 8 samples of each, 32 new tokens."""
+    recipe = text(folder, SMOLLM2_135M | backbone, prompt_tokens or 64)
+    return recipe | {"rollout": recipe["rollout"] | {"prompts": 4, "max_length": 32}}
 
 
 def speech(folder: Path, backbone: dict[str, Any], prompt_tokens: int | None) -> dict[str, Any]:
@@ -157,4 +189,4 @@ def _write(folder: Path, config: dict[str, Any], words: int, prompt_tokens: int)
     return {"model": {"path": "model", "random_weights": True}, "data": {"train": "train.jsonl"}}
 
 
-WORKLOADS = {"text": text, "speech": speech, "sd35": sd35, "h3": h3}
+WORKLOADS = {"text": text, "moe": moe, "smol": smol, "speech": speech, "sd35": sd35, "h3": h3}

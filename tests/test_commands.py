@@ -40,6 +40,7 @@ def test_score_prints_a_line_a_row_and_never_turns_a_failure_into_zero(tmp_path,
     assert "the judge is away" in scores[3]["failure"] and result.returncode == 1
 
 
+@pytest.mark.slow
 def test_score_finds_audio_beside_the_file(tmp_path):
     (tmp_path / "broken.wav").write_bytes(b"RIFF")
     row = {"prompt": "window table", "audio": "broken.wav"}
@@ -58,6 +59,7 @@ def test_score_finds_audio_beside_the_file(tmp_path):
         ("wandb", ["text", "log.wandb=mine"], "wandb"),
     ],
 )
+@pytest.mark.slow
 def test_a_missing_extra_says_what_to_install(module, arguments, extra):
     code = f"import sys, antiphon.cli; sys.modules['{module}'] = None; antiphon.cli.main()"
     command = [sys.executable, "-c", code, "check", *arguments]

@@ -12,8 +12,8 @@ from runtime.errors import RunFolderError, SettingsError
 from runtime.evaluation import changes
 from runtime.recipe import load_recipe
 from runtime.rewards.combine import combine
-from runtime.rewards.error_rate import Script
 from runtime.rewards.settings import WhisperSettings
+from runtime.rewards.speech.error_rate import Script
 from runtime.storage.run_folder import RunFolder
 from runtime.summary import sample_lines, summarise
 from runtime.training.packing import Branch, Tree

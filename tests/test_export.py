@@ -131,7 +131,7 @@ def test_a_refused_export_writes_nothing(tmp_path):
         export(run.path, out, adapter=True)
     with pytest.raises(SettingsError, match="not a composite"):
         export(run.path, out, standalone=True)
-    with pytest.raises(RunFolderError, match="not a readable run folder"):
+    with pytest.raises(RunFolderError, match="not a run folder"):
         export(model, out)
     for file in run.folder.checkpoint(1).glob("*.distcp"):
         file.write_bytes(file.read_bytes()[:1000])

@@ -229,6 +229,7 @@ async def test_taking_turns_leaves_only_the_adapter_and_changes_nothing(pipeline
     assert frozen(trainer._denoiser) == 0 < frozen(plain._denoiser)
 
 
+@pytest.mark.slow
 async def test_the_update_is_the_same_on_two_ranks_whole_or_sharded(pipelines, tmp_path):
     jobs, expected = {}, {}
     for name in ("sd3", "h3"):
@@ -399,7 +400,9 @@ def test_a_pipeline_needs_a_text_encoder_but_sd3_can_do_without_t5(pipelines, tm
         (folder / "model_index.json").write_text(json.dumps(index))
         return load_backend(settings_of(folder).model)
 
-    encode = without("text_encoder_3", "tokenizer_3").family.text_encoder(flow.DEVICE, torch.float32)
+    encode = without("text_encoder_3", "tokenizer_3").family.text_encoder(
+        flow.DEVICE, torch.float32
+    )
     assert encode("w4")["tokens"].shape[1] == 64
     with pytest.raises(ModelError, match="lists no text_encoder"):
         without("text_encoder").check(settings_of(folder), stored=True)

@@ -16,7 +16,7 @@ from tests.support.flow import new_engine, new_trainer, publish, request_of, rol
 from tests.support.runs import lines, wait_until
 from tests.support.servers import KEY, ROOT, steer
 
-pytestmark = pytest.mark.usefixtures("without_megatron")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_megatron")]
 
 
 @pytest.fixture(scope="module")

@@ -48,6 +48,7 @@ def run_rules(family, draws):
     return rows, torch.cat([move.sampled for move in moves]).numpy(), bool(moves[-1].finished)
 
 
+@pytest.mark.slow
 def test_sampler_mask_delay_and_prompt_agree_with_sglang_omni(higgs):
     random = np.random.default_rng(1)
     draws = [draws_with_ends(*c) for c in ([], [(3, 0)], [(7, 0)], [(8, 0)], [(33, 0)], [(34, 0)])]

@@ -16,6 +16,8 @@ from tests.support import ranks
 from tests.support.models import Reference, write_higgs, write_text
 from tests.support.parts import assert_same_tensors, new_trainer, recorded_groups, tensors_of
 
+pytestmark = pytest.mark.slow
+
 # Vocabularies are odd, so that tensor ranks must pad them.
 MODELS = {
     "tied": lambda folder: write_text(folder, vocab_size=25),

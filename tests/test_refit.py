@@ -97,6 +97,7 @@ async def test_a_wrong_or_missing_name_fails_the_refit_and_publishes_nothing(mod
         await waiting
 
 
+@pytest.mark.slow
 async def test_a_collective_refit_outlasts_a_lost_replica_and_a_killed_driver(models, changed):
     base = models["qwen3"]
     policy = new_policy(base)

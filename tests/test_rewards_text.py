@@ -7,9 +7,9 @@ from pydantic import TypeAdapter, ValidationError
 from runtime.errors import DataError, RewardError
 from runtime.rewards.base import Sample
 from runtime.rewards.combine import combine
-from runtime.rewards.error_rate import Script
-from runtime.rewards.languages import LANGUAGES
 from runtime.rewards.settings import ExactMatchSettings, RewardSettings, WhisperSettings
+from runtime.rewards.speech.error_rate import Script
+from runtime.rewards.speech.languages import LANGUAGES
 from runtime.trajectory import Score
 
 parse = TypeAdapter(RewardSettings).validate_python
@@ -111,7 +111,7 @@ def test_a_model_that_is_not_whisper_is_refused(tmp_path):
 
 
 def test_settings_import_no_model_library():
-    code = "import sys, runtime.rewards.combine; print(*sys.modules)"
+    code = "import sys, runtime.rewards.settings; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "runtime.rewards.settings" in modules
     assert not {"torch", "transformers"} & set(modules)

@@ -19,13 +19,15 @@ from transformers import WhisperForConditionalGeneration, WhisperProcessor
 from runtime.audio import Audio
 from runtime.batching import Batcher
 from runtime.families.codec import load_mimi
-from runtime.rewards import whisper as whisper_module
-from runtime.rewards.asr import AsrReward, isolate_failures
 from runtime.rewards.base import Sample
 from runtime.rewards.settings import WhisperSettings
-from runtime.rewards.speech import RATE, Speech, split_at_pauses
-from runtime.rewards.whisper import Whisper
+from runtime.rewards.speech import whisper as whisper_module
+from runtime.rewards.speech.asr import AsrReward, isolate_failures
+from runtime.rewards.speech.waveform import RATE, Speech, split_at_pauses
+from runtime.rewards.speech.whisper import Whisper
 from tests.test_batching import assert_released
+
+pytestmark = pytest.mark.slow
 
 TINY = "openai/whisper-tiny"
 RECIPE = Path(__file__).parents[1] / "antiphon" / "recipes" / "speech"

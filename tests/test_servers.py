@@ -33,6 +33,8 @@ from tests.support.runs import lines, write_recipe
 from tests.support.servers import KEY, Server, steer, write_interpreter
 from tests.support.wiring import Driver, new_policy
 
+pytestmark = pytest.mark.slow
+
 SECOND = Version(0, 1)
 KINDS = {"higgs": "sglang-omni", "qwen3": "sglang-omni", "llama": "sglang"}
 

@@ -61,6 +61,7 @@ def test_a_recording_at_any_rate_becomes_the_codes_of_its_speech(tmp_path):
     assert (undelay(data[0].codes)[:, 0] == frames[:, 0]).mean() > 0.5
 
 
+@pytest.mark.slow
 def test_higgs_own_codec_gives_a_frame_for_each_40_ms_and_needs_all_its_tensors():
     noise = np.random.default_rng(0).normal(0, 0.1, 17000).astype(np.float32)
     assert higgs_encoder(None)(noise, 16000, 27).shape == (27, 8)

@@ -6,6 +6,7 @@ checkpoint's tensors instead, so what is stored does not depend on the layout.
 """
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from runtime.training.shards import Part
 from runtime.training.stored import MOMENTS, UPDATES, WEIGHTS, StoredState
 
 Corner = tuple[int, int]
+_READERS = 8
 
 
 def save_state(optimizer: Any, parts: Sequence[Part], folder: Path) -> None:
@@ -41,8 +43,13 @@ def save_state(optimizer: Any, parts: Sequence[Part], folder: Path) -> None:
 @torch.no_grad()
 def load_state(optimizer: Any, parts: Sequence[Part], folder: Path) -> None:
     stored = StoredState(folder)
-    for key, part, corner, data in _rectangles(optimizer, parts):
-        stored.read_into(data, key, part.weight.matrix, corner)
+    with ThreadPoolExecutor(_READERS) as threads:
+        reads = [
+            threads.submit(stored.read_into, data, key, part.weight.matrix, corner)
+            for key, part, corner, data in _rectangles(optimizer, parts)
+        ]
+    for read in reads:
+        read.result()
     updates = torch.empty(1, 1)
     stored.read_into(updates, UPDATES, (1, 1))
     for parameter, start, master, state in _ranges(optimizer):

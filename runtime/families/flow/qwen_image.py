@@ -19,8 +19,8 @@ _MOST_PROMPT_TOKENS = 512
 class QwenImage(base.FlowFamily):
     adapted = base.JOINT_ATTENTION
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
         self._patch = 2 << len(self.config_of("vae")["temperal_downsample"])
 
     def check(self, flow: FlowSettings) -> None:

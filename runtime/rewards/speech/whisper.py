@@ -22,7 +22,7 @@ from runtime.audio import Waveform
 from runtime.devices import has_fast_bfloat16
 from runtime.errors import RewardError
 from runtime.models import model_folder
-from runtime.rewards.speech import RATE, Speech, split_at_pauses, why_not_speech
+from runtime.rewards.speech.waveform import RATE, Speech, split_at_pauses, why_not_speech
 
 _FULL_WINDOW = 30 * RATE
 # Fast English is under 10 tokens a second; scripts spelled in bytes need several times more.

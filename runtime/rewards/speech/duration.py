@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from runtime.audio import InvalidAudioError
 from runtime.errors import DataError
 from runtime.rewards.base import Sample
-from runtime.rewards.normalise import CHARACTER, without_tags
+from runtime.rewards.speech.normalise import CHARACTER, without_tags
 from runtime.trajectory import Row, Score
 
 # A character of Chinese, say, is a syllable, which takes about as long as three letters.

@@ -8,7 +8,7 @@ import aiohttp
 from runtime.audio import Audio
 from runtime.errors import EngineError
 from runtime.http_client import Client
-from runtime.rewards.speech import RATE, Speech
+from runtime.rewards.speech.waveform import RATE, Speech
 from runtime.user_code import Failure
 
 _CODES = (

@@ -7,8 +7,8 @@ from typing import Self
 import jiwer
 
 from runtime.errors import DataError
-from runtime.rewards.languages import language_code
-from runtime.rewards.normalise import CHARACTER, spoken_units, without_tags
+from runtime.rewards.speech.languages import language_code
+from runtime.rewards.speech.normalise import CHARACTER, spoken_units, without_tags
 from runtime.trajectory import Row, Score
 
 

@@ -13,7 +13,7 @@ from transformers import AutoFeatureExtractor, AutoModelForAudioXVector
 from runtime.audio import Audio, InvalidAudioError, Waveform
 from runtime.batching import Batcher
 from runtime.rewards.base import Sample
-from runtime.rewards.speech import RATE, read_waveform, why_not_speech
+from runtime.rewards.speech.waveform import RATE, read_waveform, why_not_speech
 from runtime.trajectory import Score
 
 _LOWEST = -1.0

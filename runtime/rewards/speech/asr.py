@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from runtime.audio import InvalidAudioError
 from runtime.errors import DataError
 from runtime.rewards.base import Sample
-from runtime.rewards.error_rate import Script
-from runtime.rewards.speech import Speech, read_waveform, why_not_speech
+from runtime.rewards.speech.error_rate import Script
+from runtime.rewards.speech.waveform import Speech, read_waveform, why_not_speech
 from runtime.trajectory import Score
 from runtime.user_code import Failure
 
