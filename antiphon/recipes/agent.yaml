@@ -3,7 +3,7 @@ about: >
   room that a thing is in, then look at its colour. Its base is weakened on purpose: the warm
   start's demonstrations pass on the right word only three times in four.
 
-steps: 30
+steps: 50
 model:
   path: agent/model
   random_weights: true
@@ -21,13 +21,15 @@ agent:
   function: agent/house.py:solve
   max_turns: 4
 rollout:
-  prompts: 4
+  prompts: 6
   group: 8
   max_length: 8
 rewards:
   - kind: exact_match
 train:
-  lr: 3.0e-4
+  lr: 1.5e-3
   schedule: linear
+  warmup_steps: 3
 eval:
-  every: 15
+  every: 25
+  samples: 2
