@@ -94,18 +94,19 @@ def evaluate(
         from runtime.storage.run_folder import RunFolder
 
     origin = origin_of(Path(run))
-    folder = RunFolder((origin[0] if origin else Path(run)).absolute())
-    if origin and not recipe and not folder.path.exists():
+    folder = RunFolder((origin.run if origin else Path(run)).absolute())
+    is_gone = origin and not folder.path.exists()
+    if is_gone and not recipe:
         raise SettingsError(f"{run} came from {folder.path}, which is gone. Pass --recipe.")
-    if not recipe:
-        stored = folder.settings()
-        if not trust:
-            folder.refuse_strangers([*stored.code, *stored.urls])
+    stored = None if is_gone else folder.settings()
+    if stored and not recipe and not trust:
+        folder.refuse_strangers([*stored.code, *stored.named("url")])
     settings = _settings(recipe or folder.path / "config.yaml", overrides)
-    if folder.path.exists():
-        settings = settings.model_copy(update={"output": folder.path})
-    model = (Path(run), origin[1]) if origin else checkpoint
-    return judge(settings, model, Path(output) if output else None)
+    own: dict[str, Any] = {"output": folder.path}
+    if stored:  # These say what the checkpoint's tensors mean.
+        own |= {"train": stored.train, "sft": stored.sft}
+    model = origin or checkpoint
+    return judge(settings.model_copy(update=own), model, Path(output) if output else None)
 
 
 def serve_up(recipe: str | Path, *overrides: str) -> dict[str, Any]:

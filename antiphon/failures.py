@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import torch
 from ray.exceptions import RayTaskError
 
 from deployments.client import DEATHS
-from runtime.errors import AntiphonError, ProcessLostError, RunFolderError
+from runtime.errors import AntiphonError, ProcessLostError, RunFolderError, SettingsError
 
 
 @contextmanager
@@ -22,6 +23,12 @@ def explained(output: Path) -> Iterator[None]:
         for cause in causes:
             if isinstance(cause, AntiphonError) and not isinstance(cause, RayTaskError):
                 raise cause from None
+        if any(isinstance(cause, torch.OutOfMemoryError) for cause in causes):
+            raise SettingsError(
+                "an engine or a reward model ran out of GPU memory. Lower engine.cache_tokens, "
+                "engine.max_batch or the reward's batch_size, or give it a GPU with engine.gpus "
+                "or placement.reward_gpus."
+            ) from None
         reasons = [c.strerror for c in causes if isinstance(c, OSError) and c.errno in _NO_ROOM]
         # The libraries that write checkpoints report a full disk in words of their own.
         if reasons or (output.is_dir() and shutil.disk_usage(output).free < _NEARLY_NONE):

@@ -4,7 +4,7 @@ import asyncio
 import tempfile
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch import Tensor
 from actors.evaluation import evaluate
 from actors.sampler import Sampler
 from antiphon import prepare
+from antiphon.failures import explained
 from deployments.catalogue import apps_of
 from deployments.client import Local
 from placement.plan import make_plan
@@ -24,26 +25,27 @@ from runtime.backends.base import Compared
 from runtime.config.run import Settings
 from runtime.data.dataset import Dataset
 from runtime.errors import EngineError, SettingsError
-from runtime.export import Choice, Export, open_checkpoint
+from runtime.export import Choice, Export, Origin, new_folder, open_checkpoint, refuse_existing
 from runtime.refit.sender import Sender
 from runtime.report import write_report
 from runtime.storage.run_folder import RunFolder
 from runtime.trajectory import Version
 
 
-def judge(
-    settings: Settings, model: Choice | tuple[Path, int], output: Path | None
-) -> dict[str, Any]:
-    """`model` is a checkpoint of the run in `settings.output`, or an export and its step."""
-    if output and output.exists():
-        raise SettingsError(f"{output} exists, and eval never overwrites; choose a new path")
+def judge(settings: Settings, model: Choice | Origin, output: Path | None) -> dict[str, Any]:
+    """`model` is a checkpoint of the run in `settings.output`, or an export."""
+    if output:
+        refuse_existing(output)
+    if settings.device == "cuda" and not torch.cuda.is_available():
+        raise SettingsError("device=cuda, and this machine has no GPU; add device=cpu")
     settings = _for_this_process(settings)
     prepare.check_parts(settings)
     backend = prepare.check_model(settings, download=True)
     held_out = prepare.check_held_out(settings, backend)
     source: Export | Path
-    if isinstance(model, tuple):
-        source, step = model
+    if isinstance(model, Origin):
+        model.check_base(settings, backend)
+        source, step = model.folder, model.step
     else:
         source = open_checkpoint(settings, backend, model)
         step = source.step
@@ -52,13 +54,12 @@ def judge(
     backend.complete([held_out], settings)
     for reward in settings.rewards:
         reward.download()
-    longest = prepare.longest_prompt(settings, backend, held_out)
-    with ExitStack() as stack:
-        folder = RunFolder(output or Path(stack.enter_context(tempfile.TemporaryDirectory())))
-        folder.path.mkdir(parents=True, exist_ok=True)
-        apps = apps_of(settings, plan, longest, "")
-        result = asyncio.run(_compare(settings, apps, held_out, folder, compared, step))
-        write_report(folder)
+    apps = apps_of(settings, plan, prepare.longest_prompt(settings, backend, held_out), "")
+    with new_folder(output) if output else tempfile.TemporaryDirectory() as place:
+        folder = RunFolder(Path(place))
+        with explained(folder.path):
+            result = asyncio.run(_compare(settings, apps, held_out, folder, compared, step))
+        write_report(folder, (output or settings.output).name)
     return result
 
 

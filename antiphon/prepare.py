@@ -82,7 +82,7 @@ def check_demonstrations(settings: Settings, backend: Backend) -> tuple[Dataset,
     if settings.sft is None:
         return None
     file = settings.sft.data or settings.data.train
-    return backend.demonstrations(_checked_rows(file, settings, ()))
+    return backend.demonstrations(read_rows(file, settings.data.column))
 
 
 def longest_prompt(settings: Settings, backend: Backend, *datasets: Dataset | None) -> int:
@@ -103,6 +103,7 @@ def fingerprints(settings: Settings, backend: Backend, *datasets: Dataset | None
     files["model.path"] = backend.files(weights=not settings.model.random_weights)
     return {
         **{key: _fingerprint_code(reference) for key, reference in settings.code.items()},
+        **{key: _fingerprint_judge(model) for key, model in settings.named("model").items()},
         **{key: fingerprint(*found) for key, found in files.items() if found},
     }
 
@@ -147,3 +148,9 @@ def _fingerprint_code(reference: str) -> str:
     """Covers its name and its file, and not what that file imports."""
     file = source_file(reference)
     return f"{reference.rpartition(':')[2]} {fingerprint(file) if file else ''}"
+
+
+def _fingerprint_judge(model: str) -> str:
+    """A reward model on the hub is known by its name."""
+    files = sorted(file for file in Path(model).glob("*") if file.is_file())
+    return fingerprint(*files) if files else model

@@ -33,6 +33,25 @@ class Export:
     standalone: bool = False
 
 
+@dataclass(frozen=True)
+class Origin:
+    """Where the export in `folder` came from."""
+
+    folder: Path
+    run: Path
+    step: int
+    base: str
+    """The fingerprint of the weights that training started from."""
+
+    def check_base(self, settings: Settings, backend: Backend) -> None:
+        if _fingerprint_base(settings, backend) != self.base:
+            base = RunFolder(settings.output).warm_start if settings.sft else settings.model.path
+            raise ModelError(
+                f"{self.folder} was not trained from {base}, or that is gone. Pass the model that "
+                "it started from, as model.path=FOLDER model.random_weights=false sft=null."
+            )
+
+
 def export(
     run_folder: Path,
     destination: Path,
@@ -42,8 +61,7 @@ def export(
     trust: bool = False,
 ) -> int:
     """Returns the step of the checkpoint that it wrote."""
-    if os.path.lexists(destination):
-        raise SettingsError(f"{destination} exists, and export never overwrites; choose a new path")
+    refuse_existing(destination)
     run = RunFolder(run_folder)
     settings = run.settings().model_copy(update={"output": run_folder})
     if not trust:
@@ -52,10 +70,11 @@ def export(
     chosen = open_checkpoint(settings, backend, checkpoint)
     if adapter and not settings.train.lora:
         raise SettingsError(f"adapter: {run_folder} was trained without train.lora")
-    with _new_folder(destination) as folder:
+    with new_folder(destination) as folder:
         backend.export(replace(chosen, adapter=adapter, standalone=standalone), folder)
         run_from_here = os.path.relpath(run_folder.resolve(), destination.resolve())
         origin = {"format": 1, "step": chosen.step, "run": run_from_here}
+        origin["base"] = _fingerprint_base(settings, backend)
         (folder / _ORIGIN).write_text(json.dumps(origin))
     return chosen.step
 
@@ -76,14 +95,20 @@ def open_checkpoint(settings: Settings, backend: Backend, choice: Choice) -> Exp
     return Export(run, settings, step)
 
 
-def origin_of(folder: Path) -> tuple[Path, int] | None:
-    """Returns the run and the step that an export came from."""
+def origin_of(folder: Path) -> Origin | None:
     if not (file := folder / _ORIGIN).is_file():
         return None
     match read_json(file):
-        case {"format": 1, "run": str(run), "step": int(step)} if step > 0:
-            return (folder.resolve() / run).resolve(), step
+        case {"format": 1, "run": str(run), "step": int(step), "base": str(base)} if step > 0:
+            return Origin(folder, (folder.resolve() / run).resolve(), step, base)
     raise ModelError(f"{file} is damaged, or needs a newer version of Antiphon")
+
+
+def _fingerprint_base(settings: Settings, backend: Backend) -> str:
+    files = backend.files(weights=not settings.model.random_weights)
+    if settings.sft:
+        files = sorted(RunFolder(settings.output).warm_start.glob("*"))
+    return fingerprint(*(file for file in files if file.suffix == ".safetensors"))
 
 
 def _choose(run: RunFolder, choice: Choice) -> int:
@@ -102,8 +127,13 @@ def _choose(run: RunFolder, choice: Choice) -> int:
     return choice
 
 
+def refuse_existing(destination: Path) -> None:
+    if os.path.lexists(destination):
+        raise SettingsError(f"{destination} exists, and Antiphon never overwrites; choose another")
+
+
 @contextmanager
-def _new_folder(destination: Path) -> Iterator[Path]:
+def new_folder(destination: Path) -> Iterator[Path]:
     """It appears whole or not at all. The rename fails rather than replace anything."""
     partial = destination.with_name(f"{destination.name}.{uuid.uuid4().hex}{durable.PARTIAL}")
     try:

@@ -46,7 +46,8 @@ def load_recipe(file: Path, overrides: Iterable[str] = ()) -> Settings:
 def _explain(problem: Any) -> str:
     key = ".".join(map(str, problem["loc"]))
     message: str = problem["msg"].removeprefix("Value error, ")
-    if not isinstance(problem["input"], dict):
+    # A URL may be refused for holding a key.
+    if not isinstance(problem["input"], dict) and "://" not in str(problem["input"]):
         key += f"={problem['input']!r}"
     return f"{key}: {message}" if key else message
 

@@ -45,7 +45,7 @@ class _Chart:
         return max(1, *steps), low, high if high > low else low + 1
 
 
-def write_report(folder: RunFolder) -> None:
+def write_report(folder: RunFolder, name: str | None = None) -> None:
     metrics, evaluations = folder.metrics.lines(), folder.evaluations.lines()
     charts = [
         _Chart(title, {"training": _points(metrics, key), "held out": _points(evaluations, key)})
@@ -62,7 +62,7 @@ def write_report(folder: RunFolder) -> None:
     columns = [_first_samples(folder, line["step"]) for line in compared]
     template = Path(__file__).with_suffix(".html.jinja").read_text(encoding="utf-8")
     page = jinja2.Template(template, autoescape=True, trim_blocks=True).render(
-        name=folder.path.name,
+        name=name or folder.path.name,
         steps=len(metrics),
         charts=[chart for chart in charts if any(chart.series.values())],
         compared=compared,

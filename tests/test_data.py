@@ -171,6 +171,7 @@ def test_a_bad_row_is_reported_by_file_and_line(tmp_path, models, line, message)
         ("a.csv", b"My prompts\nprompt\nhello", "line 1: no column is named `prompt`"),
         ("a.csv", b'prompt\n"two\nlines"\nhello, world', "line 4: 2 cells under 1 columns"),
         ("a.csv", b'prompt\n"never closed\nnext', "line 2: unexpected end"),
+        ("a.tsv", b'prompt\tx\n"So.\t1\nThen."\t2', "line 2: an opening quotation mark"),
         ("a.csv", b"prompt,prompt\na,b", "the same name"),
         ("a.json", b'{"prompt": "a"}\n{"prompt": "b"}', r"needs a \.jsonl file"),
         ("a.json", b'["a", 5]', "row 2: a row must be"),

@@ -8,7 +8,7 @@ import pytest
 import antiphon
 from antiphon.prepare import fingerprints
 from runtime.backends import load_backend
-from runtime.errors import RunFolderError, SettingsError
+from runtime.errors import ModelError, RunFolderError, SettingsError
 from runtime.evaluation import changes
 from runtime.recipe import load_recipe
 from runtime.rewards.combine import combine
@@ -19,6 +19,7 @@ from runtime.summary import sample_lines, summarise
 from runtime.training.packing import Branch, Tree
 from runtime.training.sft import supervised_step
 from runtime.trajectory import Group
+from tests.support.models import write_text
 from tests.support.parts import new_trainer, prompt_of
 from tests.support.runs import lines, write_recipe
 from tests.test_data import trajectory
@@ -100,3 +101,8 @@ def test_the_code_that_a_copied_run_names_runs_only_with_consent(run, tmp_path):
     with pytest.raises(SettingsError, match="--recipe"):
         antiphon.evaluate(tmp_path / "model")
     assert antiphon.evaluate(tmp_path / "model", recipe=run.parent / "recipe.yaml")["trained"]
+    with pytest.raises(ModelError, match="was not trained from"):
+        other = f"model.path={write_text(tmp_path / 'other', 'llama', seed=1)}"
+        antiphon.evaluate(tmp_path / "model", other, recipe=run.parent / "recipe.yaml")
+    with pytest.raises(RunFolderError, match="not a run folder"):
+        antiphon.evaluate(copied, recipe=run.parent / "recipe.yaml")

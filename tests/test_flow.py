@@ -431,6 +431,10 @@ def test_the_image_recipe_learns_across_a_resume_and_its_judge_agrees(cluster, t
     assert min(last["reward"], last["judge/reward"]) > 0.9
     assert max(line["logprob_gap"] for line in lines(run, "metrics")) < 1e-6
     assert all((run / line["media"]).is_file() for line in lines(run, "samples"))
+    step = antiphon.export(run, run / "adapter")
+    judged, logged = antiphon.evaluate(run / "adapter"), {e["step"]: e for e in lines(run, "eval")}
+    for ours, theirs in ((judged["base"], first), (judged["trained"], logged[step])):
+        assert ours["reward"] == pytest.approx(theirs["reward"], abs=1e-3)
 
 
 def test_the_video_recipe_raises_its_reward_and_leaves_clips(cluster, tmp_path):

@@ -11,7 +11,7 @@ from transformers import Wav2Vec2FeatureExtractor, WavLMConfig, WavLMForXVector
 
 import antiphon
 from runtime.audio import Audio
-from runtime.errors import DataError
+from runtime.errors import DataError, RewardError
 from runtime.rewards.base import Sample
 from runtime.rewards.settings import DurationSettings, SpeakerSettings
 
@@ -88,5 +88,8 @@ def test_speaker_similarity_is_the_cosine_of_transformers_own_x_vectors(tmp_path
     expected = torch.cosine_similarity(*model(**inputs).embeddings.detach(), dim=0)
     assert (own, other, silent) == pytest.approx((1, float(expected), -1), abs=1e-5)
     assert other < 1 - 1e-4 and -1 < short < 1
+    model.wavlm.save_pretrained(tmp_path / "headless")
+    with pytest.raises(RewardError, match="needs an x-vector model"):
+        SpeakerSettings(model=str(tmp_path / "headless")).check()
     with pytest.raises(DataError, match="needs a `reference_audio`"):
         SpeakerSettings().check_row("hi", {})

@@ -4,13 +4,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from ray.exceptions import RayTaskError
 
 from antiphon.failures import explained
 from antiphon.prepare import fingerprints
 from antiphon.recipes import find_recipe
 from runtime.audio import Audio
 from runtime.backends import load_backend
-from runtime.errors import RunFolderError
+from runtime.errors import RunFolderError, SettingsError
 from runtime.recipe import load_recipe
 from runtime.storage import lease
 from runtime.storage.ledger import Entry
@@ -211,6 +213,12 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(tmp_path, cont
     with pytest.raises(RunFolderError, match="No sound checkpoint is left"):
         list(folder.checkpoints.set_aside_damaged())
     assert folder.last_checkpoint == 1
+
+
+def test_a_replica_out_of_gpu_memory_is_one_clear_error(tmp_path):
+    wrapped = RayTaskError("generate", "traceback", torch.OutOfMemoryError("CUDA out of memory"))
+    with pytest.raises(SettingsError, match=r"engine\.cache_tokens"), explained(tmp_path):
+        raise wrapped
 
 
 def test_a_full_disk_is_one_clear_error():

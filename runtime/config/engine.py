@@ -19,16 +19,16 @@ from runtime.section import Section
 KEY_VARIABLE = "ANTIPHON_ADMIN_KEY"
 
 
-def _server_url(url: str) -> str:
+def storable_url(url: str, key_variable: str = KEY_VARIABLE) -> str:
     parts = urlsplit(url)
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
         raise ValueError("a server's URL looks like http://host:port")
     if parts.username or parts.password or parts.query or parts.fragment:
-        raise ValueError(f"a URL is stored with the run, so a key belongs in {KEY_VARIABLE}")
-    return url.rstrip("/")
+        raise ValueError(f"a URL is stored with the run, so a key belongs in {key_variable}")
+    return url
 
 
-ServerUrl = Annotated[str, AfterValidator(_server_url)]
+ServerUrl = Annotated[str, AfterValidator(lambda url: storable_url(url).rstrip("/"))]
 # YAML reads `0.5` in a list of arguments as a number.
 _Text = Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, int | float) else v)]
 

@@ -186,18 +186,16 @@ class Settings(Section):
     @property
     def code(self) -> dict[str, str]:
         """The user's code that it names, by setting."""
-        named = {"model.family": self.model.family}
-        named["agent.function"] = self.agent.function if self.agent else None
-        for key, rewards in (("rewards", self.rewards), ("eval.rewards", self.eval.rewards)):
-            for index, reward in enumerate(rewards):
-                named[f"{key}.{index}.function"] = getattr(reward, "function", None)
-        return {key: reference for key, reference in named.items() if reference}
+        family = {"model.family": self.model.family} if self.model.family else {}
+        return family | self.named("function")
 
-    @property
-    def urls(self) -> list[str]:
-        """The servers that would be sent samples."""
-        parts = (*self.rewards, *self.eval.rewards, self.agent)
-        return [url for part in parts if (url := getattr(part, "url", None))]
+    def named(self, key: str) -> dict[str, str]:
+        """The values that the rewards and the agent give for `key`, by setting."""
+        parts: dict[str, object] = {"agent": self.agent}
+        for section, rewards in (("rewards", self.rewards), ("eval.rewards", self.eval.rewards)):
+            parts |= {f"{section}.{index}": reward for index, reward in enumerate(rewards)}
+        values = {f"{name}.{key}": getattr(part, key, None) for name, part in parts.items()}
+        return {setting: value for setting, value in values.items() if value}
 
     def engine_size(self, longest_prompt: int) -> tuple[int, int]:
         """The most samples in flight on one replica, and their tokens with their prompts."""

@@ -11,6 +11,11 @@ from runtime.errors import DataError
 Reader = Callable[[Path, str], Iterator[tuple[int, Any]]]
 """Takes a file and the name of the prompt's column."""
 
+_OUR_COLUMNS = (
+    *("answer", "completion", "language", "says", "seconds"),
+    *("audio", "image", "video", "reference_audio", "reference_text"),
+)
+
 csv.field_size_limit(2**30)
 
 
@@ -64,12 +69,10 @@ def _json_array(file: Path, column: str) -> Iterator[tuple[int, Any]]:
 def _table(file: Path, column: str) -> Iterator[tuple[int, Any]]:
     """Spreadsheets write commas, semicolons or tabs; the right one finds the column."""
     with _open(file) as text:
-        first = text.readline()
+        first, spellings = text.readline(), {key.lower(): key for key in (*_OUR_COLUMNS, column)}
         for delimiter in "\t,;" if file.suffix.lower() == ".tsv" else ",;\t":
-            names = next(
-                csv.reader([first.lower()], delimiter=delimiter, skipinitialspace=True), []
-            )
-            header = [column if n.strip() == column.lower() else n.strip() for n in names]
+            names = next(csv.reader([first], delimiter=delimiter, skipinitialspace=True), [])
+            header = [spellings.get(name.strip().lower(), name.strip()) for name in names]
             if column in header:
                 break
         else:
@@ -85,6 +88,8 @@ def _table(file: Path, column: str) -> Iterator[tuple[int, Any]]:
             for cells in reader:
                 if any(cell.strip() for cell in cells[len(header) :]):
                     raise csv.Error(f"{len(cells)} cells under {len(header)} columns")
+                if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+                    raise csv.Error("an opening quotation mark swallows the next rows")
                 if any(cell.strip() for cell in cells):
                     yield number, {k: v.strip() for k, v in zip(header, cells, strict=False) if k}
                 number = reader.line_num + 2

@@ -35,6 +35,8 @@ def read_rows(path: Path, column: str = "prompt", media: Collection[str] = ()) -
             raise DataError(f"{file} is not UTF-8 text; save it as UTF-8") from None
     if not rows:
         raise DataError(f"{path} has no rows")
+    if absent := [key for key in media if not any(key in row for row in rows.values())]:
+        raise DataError(f"data.media: no row of {path} has a `{absent[0]}`")
     return rows
 
 

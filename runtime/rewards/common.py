@@ -47,11 +47,14 @@ class CommonSettings(Section):
         """With `deterministic`, a group's scores never depend on the other groups."""
 
 
-def require_model(reward: str, model: str, wanted: tuple[str, ...], title: str) -> None:
+def require_model(reward: str, model: str, wanted: str, title: str) -> None:
+    """`wanted` is its `model_type`, or how the name of its class ends."""
     try:
-        config = (model_folder(model, weights=False) / "config.json").read_text()
-        model_type = json.loads(config).get("model_type")
+        config = json.loads((model_folder(model, weights=False) / "config.json").read_text())
     except (OSError, ValueError) as error:
         raise RewardError(f"cannot load the reward '{reward}': {error}") from None
-    if model_type not in wanted:
-        raise RewardError(f"the reward '{reward}' needs {title}, but '{model}' is a {model_type}")
+    kind, (made_as, *_) = config.get("model_type"), config.get("architectures") or [""]
+    if kind != wanted and not made_as.endswith(wanted):
+        raise RewardError(
+            f"the reward '{reward}' needs {title}, but '{model}' is a {made_as or kind}"
+        )

@@ -1,6 +1,9 @@
 """Rewards a completion that is the row's answer and nothing else."""
 
+import math
 from collections.abc import Sequence
+
+import numpy as np
 
 from runtime.errors import DataError
 from runtime.rewards.base import Sample
@@ -9,7 +12,10 @@ from runtime.trajectory import Row, Score
 
 def answer_of(row: Row) -> str:
     answer = row.get("answer")
-    if not isinstance(answer, str | int | float) or not str(answer).strip():
+    if isinstance(answer, float) and math.isfinite(answer):
+        # A column with a gap turns whole numbers into floats, and Python would write 1e-05.
+        return np.format_float_positional(answer, trim="-")
+    if not isinstance(answer, str | int) or not str(answer).strip():
         raise DataError(
             f"the reward needs a text or a number in the column 'answer', not {answer!r}"
         )

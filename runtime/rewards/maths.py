@@ -6,6 +6,7 @@ only on a main thread. So it works in child processes, which run this file.
 
 import asyncio
 import json
+import re
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -65,7 +66,9 @@ def _serve() -> None:
 
     for answer, completion in map(json.loads, sys.stdin):
         final = answer.rpartition("####")[2].strip()  # GSM8K's answers show their working.
-        wanted = parse(final if "$" in final or "\\boxed" in final else f"${final}$")
+        final = re.sub(r"(?<=\d)\s(?=\d{3}\b)", "", final)  # LaTeX would read 1 000 as a product.
+        latex = final if "$" in final or "\\boxed" in final else f"${final}$"
+        wanted = parse(latex, fallback_mode="no_fallback")
         print(json.dumps(verify(wanted, parse(completion)) if wanted else None), flush=True)
 
 

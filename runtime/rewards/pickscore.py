@@ -22,7 +22,7 @@ class PickScore:
         self._device, self._batch_size = device, batch_size
         self._model = CLIPModel.from_pretrained(folder, dtype=torch.float32)
         torch.nn.Module.to(self._model, device)
-        self._tokenizer = AutoTokenizer.from_pretrained(folder)
+        self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         self._processor = CLIPImageProcessorPil.from_pretrained(folder)
 
     def __call__(self, pairs: list[tuple[str, Pixels]]) -> list[float]:

@@ -4,6 +4,7 @@ import os
 from typing import Annotated, Any, Literal
 
 from pydantic import (
+    AfterValidator,
     Field,
     PositiveInt,
     PrivateAttr,
@@ -11,7 +12,7 @@ from pydantic import (
 )
 
 from runtime.batching import Batcher
-from runtime.config.engine import ServerUrl
+from runtime.config.engine import storable_url
 from runtime.http_client import Client
 from runtime.imports import require
 from runtime.models import model_folder
@@ -49,7 +50,7 @@ class PickScoreSettings(CommonSettings):
     """Frames in one forward pass."""
 
     def check(self) -> None:
-        require_model(self.name, self.model, ("clip",), "CLIP")
+        require_model(self.name, self.model, "clip", "CLIP")
 
     def download(self) -> None:
         model_folder(self.model)
@@ -128,7 +129,7 @@ class HttpSettings(CommonSettings):
 
     kind: Literal["http"] = "http"
     name: str = "http"
-    url: ServerUrl
+    url: Annotated[str, AfterValidator(lambda url: storable_url(url, _KEY_VARIABLE))]
     """Where to post. A bearer key for it is read from ANTIPHON_REWARD_KEY."""
     # Read where the command runs. It is no setting, so is never stored.
     _key: str = PrivateAttr(default_factory=lambda: os.environ.get(_KEY_VARIABLE, "").strip())

@@ -35,7 +35,7 @@ _FREE_TO_CHANGE = (
         for rewards in ("rewards", "eval.rewards")
         for key in ("timeout", "concurrency", "queue", "batch_size", "calls", "requests", "url")
     ),
-    *("rewards.function", "eval.rewards.function"),
+    *("rewards.function", "rewards.model", "eval.rewards.function", "eval.rewards.model"),
 )
 
 

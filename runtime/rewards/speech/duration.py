@@ -29,7 +29,7 @@ class DurationReward:
                 if 0 < (seconds := float(str(given))) < math.inf:
                     return seconds
             raise DataError(f"`seconds` must be a positive number, such as 2.5, not {given!r}")
-        text = row.get("says", prompt)
+        text = row.get("says") or prompt
         if not isinstance(text, str) or not (text := without_tags(text).strip()):
             raise DataError("the duration reward needs `seconds`, or a text to say")
         letters = len(text) + (_LETTERS_A_SYLLABLE - 1) * len(CHARACTER.findall(text))

@@ -22,7 +22,7 @@ class Script:
     @classmethod
     def of_row(cls, prompt: object, row: Row, default_language: str) -> Self:
         """A row's `says` takes the prompt's place: a video's prompt describes the scene too."""
-        if not isinstance(prompt := row.get("says", prompt), str):
+        if not isinstance(prompt := row.get("says") or prompt, str):
             raise DataError("a speech reward needs a prompt that is the text to say, not a chat")
         language = language_code(row.get("language") or default_language)
         if not _says_something(prompt, language):

@@ -52,7 +52,7 @@ class WhisperSettings(CommonSettings):
         Script.of_row(prompt, row, self.language)
 
     def check(self) -> None:
-        require_model(self.name, self.model, ("whisper",), "Whisper")
+        require_model(self.name, self.model, "whisper", "Whisper")
 
     def download(self) -> None:
         model_folder(self.model, weights=not self.random_weights)
@@ -133,8 +133,7 @@ class SpeakerSettings(CommonSettings):
         measure(Path(file))
 
     def check(self) -> None:
-        kinds = "wavlm", "wav2vec2", "unispeech-sat"
-        require_model(self.name, self.model, kinds, "an x-vector model")
+        require_model(self.name, self.model, "ForXVector", "an x-vector model")
 
     def download(self) -> None:
         self._folder()

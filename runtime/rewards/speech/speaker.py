@@ -23,8 +23,10 @@ class SpeakerReward:
     """Clips are embedded one by one: these models' first norm would count a batch's padding."""
 
     def __init__(self, folder: Path, device: str, timeout: float) -> None:
-        self._model = AutoModelForAudioXVector.from_pretrained(folder).to(device)
-        self._features = AutoFeatureExtractor.from_pretrained(folder)
+        self._model = AutoModelForAudioXVector.from_pretrained(folder, trust_remote_code=False).to(
+            device
+        )
+        self._features = AutoFeatureExtractor.from_pretrained(folder, trust_remote_code=False)
         self._device, self._timeout = device, timeout
         self._in_turn = Batcher[Sample, Score](lambda group: list(map(self._score, group)), 1)
         self._voice = lru_cache(4096)(lambda file: self._embed(read_waveform(Audio.read(file))))
