@@ -22,7 +22,8 @@ def train(recipe: str | Path, *overrides: str) -> Path:
     with without_collections():
         from antiphon import progress, run
 
-    if settings.about:
+    is_another_task = any(key.startswith(("data.train", "rewards", "model")) for key in overrides)
+    if settings.about and not is_another_task:
         progress.say(settings.about.strip())
     run.train(settings)
     return settings.output

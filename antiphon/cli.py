@@ -21,6 +21,9 @@ def main() -> None:
         arguments.command(arguments)
     except AntiphonError as error:
         sys.exit(f"error: {error}")
+    except BrokenPipeError:  # As after `| head`. Exiting would flush, and fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
     except KeyboardInterrupt as signalled:
         print("\nstopped. The same command resumes from the last checkpoint.", file=sys.stderr)
         sys.exit(143 if isinstance(signalled, Terminated) else 130)

@@ -124,7 +124,7 @@ class Settings(Section):
     format: Literal[1] = 1
     """The version of the run folder's format."""
     about: str = ""
-    """A note, shown when the run starts."""
+    """A note, shown at the start unless the model, the data or the rewards are overridden."""
     output: Path
     """The run folder. The same one resumes."""
     steps: NonNegativeInt = 100

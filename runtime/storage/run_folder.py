@@ -170,9 +170,11 @@ class RunFolder:
             changes = {k: v for k, v in changes.items() if _is_under(k, ("model", "sft", "seed"))}
             self.evaluations.cut_from(0)
         if changes:
+            told, others = list(changes.values())[:2], ", ".join(list(changes)[2:])
+            told += [f"{others} changed too"] if others else []
             raise RunFolderError(
-                f"cannot resume {self.path}: {'; '.join(changes.values())}. Undo that, or choose "
-                "another `output`."
+                f"cannot resume {self.path}: {'; '.join(told)}. Undo that, or choose another "
+                "`output`."
             )
 
 

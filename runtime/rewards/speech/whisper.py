@@ -84,7 +84,9 @@ class Whisper:
         torch.nn.Module.to(model.eval(), self._device, self._dtype)
         self._model = model
         self._features = WhisperFeatureExtractor.from_pretrained(folder)
-        self._tokenizer = AutoTokenizer.from_pretrained(folder, clean_up_tokenization_spaces=False)
+        self._tokenizer = AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=False, clean_up_tokenization_spaces=False
+        )
         self._generation = GenerationConfig.from_pretrained(folder).to_dict()
         self._batch_size = batch_size
         self._window = round(window * 50) * RATE // 50
