@@ -1,12 +1,12 @@
 """Where a process computes, and the few operations that differ between CPU and GPU."""
 
+import ctypes
 import functools
 import os
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from runtime.config.run import ModelSettings
 
@@ -15,7 +15,17 @@ def claim_device(kind: str, *, sharers: int = 1, deterministic: bool = False) ->
     """Sets this process's thread count, which Ray leaves at 1, and returns its device."""
     cores = len(os.sched_getaffinity(0))
     torch.set_num_threads(1 if deterministic else max(1, min(cores // sharers, _MOST_THREADS)))
-    return torch.device("cuda", torch.cuda.current_device()) if kind == "cuda" else _CPU
+    if kind == "cuda":
+        return torch.device("cuda", torch.cuda.current_device())
+    _keep_freed_memory()
+    return _CPU
+
+
+def _keep_freed_memory() -> None:
+    """glibc would unmap each large tensor, and a third of a step would go on faulting pages in."""
+    trim_threshold, top_pad, mmap_max = -1, -2, -4
+    for option, value in ((trim_threshold, -1), (top_pad, 2**26), (mmap_max, 0)):
+        ctypes.CDLL(None).mallopt(option, value)
 
 
 _CPU = torch.device("cpu")
@@ -61,10 +71,3 @@ def fused[**P, R](*by_rows: int) -> Callable[[Callable[P, R]], Callable[P, R]]:
         return call
 
     return decorate
-
-
-def fp32_logits(hidden: Tensor, head: Tensor) -> Tensor:
-    """Keeps the product's fp32 accumulator: bfloat16 would round a logit of 20 by up to 0.06."""
-    if hidden.is_cuda and hidden.dtype != torch.float32:
-        return torch.mm(hidden, head.T, out_dtype=torch.float32)
-    return hidden.float() @ head.float().T

@@ -11,14 +11,16 @@ from runtime.training import head
 from runtime.training.grpo import GrpoStep
 from runtime.training.packing import Branch, Tree
 from runtime.training.sft import supervised_step
-from runtime.trajectory import Score
-from tests.support.models import Reference
+from runtime.trajectory import Group, Score
+from tests.support.models import Reference, write_text
 from tests.support.parts import (
     DEVICE,
     assert_same_tensors,
     copy_of,
+    loaded_engine,
     new_trainer,
     recorded_groups,
+    request_of,
 )
 
 
@@ -189,3 +191,23 @@ def test_a_checkpoint_restores_weights_adam_and_the_schedule(models, dtype, tmp_
     for _ in range(2):
         assert supervised_step(first, trees) == supervised_step(second, trees)
     assert_same_tensors(copy_of(second.weights()), copy_of(first.weights()), 0)
+
+
+async def test_a_model_wide_enough_for_onednn_has_transformers_logprobs_and_gradient(tmp_path):
+    wide = {"hidden_size": 512, "intermediate_size": 512, "head_dim": 128, "vocab_size": 520}
+    model = write_text(tmp_path, num_hidden_layers=1, initializer_range=0.03, **wide)
+    request, reference = request_of(4, 5, 6, max_length=5), Reference(model)
+    samples = await (await loaded_engine(model)).generate(request)
+    loss = 0
+    for sample, advantage in zip(samples, (-1, 0, 1), strict=True):
+        expected = reference.logprobs(request.prompt.tokens, sample.actions, sample.mask)
+        np.testing.assert_allclose(sample.logprobs, expected.detach(), atol=1e-4, rtol=0)
+        loss -= advantage * expected.sum() / sum(map(len, samples))
+    loss.backward()
+    trainer = new_trainer(model)
+    step = GrpoStep(trainer, ObjectiveSettings(), 1.0, 1)
+    step.learn([Group(0, 0, request.prompt, tuple(samples), (Score(0), Score(1), Score(2)))])
+    expected = {name: parameter.grad for name, parameter in reference.parameters.items()}
+    ours = trainer._shards.gather(lambda part: part.within(part.parameter.main_grad))
+    steps = sum(map(len, samples))
+    assert_same_tensors({name: grad.cpu() / steps for name, grad in ours}, expected)

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runtime.devices import fp32_logits, fused
+from runtime.devices import fused
+from runtime.products import fp32_logits, gradients, suits_onednn
 
 LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**29}
 
@@ -41,8 +42,12 @@ class _Head(torch.autograd.Function):
             logit_grad = _logit_grad(
                 logits, targets[rows], log_sums[rows], upstream[rows], context.scale, head.dtype
             )
-            torch.mm(logit_grad, head, out=hidden_grad[rows])
-            head_grad.addmm_(logit_grad.T, hidden[rows])
+            if suits_onednn(head):
+                hidden_grad[rows], of_chunk = gradients(logit_grad, hidden[rows], head)
+                head_grad += of_chunk
+            else:
+                torch.mm(logit_grad, head, out=hidden_grad[rows])
+                head_grad.addmm_(logit_grad.T, hidden[rows])
         return hidden_grad, head_grad, None, None
 
 

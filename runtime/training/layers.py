@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from megatron.core import parallel_state
 from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
 from megatron.core.ssm.mlp_layer import MLPLayer
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
@@ -20,6 +21,7 @@ from torch import Tensor
 
 from runtime.devices import fused
 from runtime.families.backbone import Backbone, rms_norm
+from runtime.products import linear, suits_onednn
 from runtime.training.attention import TreeAttention
 from runtime.training.experts import Experts
 
@@ -44,6 +46,8 @@ class _Adaptable:
 
     def _forward_impl(self, input: Tensor, weight: Tensor, **options: Any) -> Any:
         weight = self.adapted() if self.adapted else weight
+        if suits_onednn(weight) and parallel_state.get_tensor_model_parallel_world_size() == 1:
+            return linear(input, weight)
         return super()._forward_impl(input, weight, **options)  # type: ignore[misc]
 
 

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from runtime.devices import fp32_logits, fused
+from runtime.devices import fused
 from runtime.engines.embedded.attention import Spans, attention, merge
 from runtime.errors import SettingsError
 from runtime.families.backbone import Backbone, Rotary, rms_norm, rotate
 from runtime.families.base import Family
 from runtime.families.experts import mix, run_experts
+from runtime.products import fp32_logits, linear
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,7 @@ def _before_attention(
 ) -> tuple[Tensor, Tensor]:
     weights, (_, kv_heads, dim) = layer.weights, layer.keys.shape
     stream = stream + update
-    heads = F.linear(rms_norm(stream, weights["attention_norm"], eps), weights["qkv"])
+    heads = linear(rms_norm(stream, weights["attention_norm"], eps), weights["qkv"])
     heads = heads.unflatten(1, (-1, dim))
     queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
     if "query_norm" in weights:
@@ -136,9 +137,9 @@ def _after_attention(
     stream: Tensor, outputs: Tensor, log_sums: Tensor, weights: dict[str, Tensor], eps: float
 ) -> tuple[Tensor, Tensor]:
     """Returns the stream and the MLP's output; or, where there are experts, their input."""
-    stream = stream + F.linear(merge(outputs, log_sums).to(weights["out"].dtype), weights["out"])
+    stream = stream + linear(merge(outputs, log_sums).to(weights["out"].dtype), weights["out"])
     normed = rms_norm(stream, weights["mlp_norm"], eps)
     if "router" in weights:
         return stream, normed
-    gate, up = F.linear(normed, weights["gate_up"]).chunk(2, dim=1)
-    return stream, F.linear(F.silu(gate) * up, weights["down"])
+    gate, up = linear(normed, weights["gate_up"]).chunk(2, dim=1)
+    return stream, linear(F.silu(gate) * up, weights["down"])

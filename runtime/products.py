@@ -1,0 +1,56 @@
+"""Matrix products. On a CPU with AVX-512, large fp32 ones go to oneDNN.
+
+torch gives them to MKL, which on AMD's processors runs at less than half of oneDNN's speed.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+# oneDNN compiles a kernel for each shape, which a narrow matrix does not repay.
+_NARROWEST = 512
+
+
+def suits_onednn(weight: Tensor) -> bool:
+    if weight.is_cuda or weight.dtype != torch.float32:
+        return False
+    return _HAS_AVX512 and min(weight.shape) >= _NARROWEST
+
+
+def linear(rows: Tensor, weight: Tensor) -> Tensor:
+    """`rows @ weight.T`, with a gradient."""
+    if suits_onednn(weight):
+        product: Tensor = _OneDnnLinear.apply(rows.flatten(0, -2), weight)  # type: ignore[no-untyped-call]
+        return product.view(*rows.shape[:-1], len(weight))
+    return F.linear(rows, weight)
+
+
+def fp32_logits(hidden: Tensor, head: Tensor) -> Tensor:
+    """Keeps the product's fp32 accumulator: bfloat16 would round a logit of 20 by up to 0.06."""
+    if hidden.is_cuda and hidden.dtype != torch.float32:
+        return torch.mm(hidden, head.T, out_dtype=torch.float32)
+    return linear(hidden.float(), head.float())
+
+
+def gradients(upstream: Tensor, rows: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Of `linear`'s rows and weight, where it `suits_onednn`."""
+    return _onednn(upstream, weight.T), _onednn(upstream.T, rows.T)
+
+
+class _OneDnnLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, rows: Tensor, weight: Tensor) -> Tensor:
+        context.save_for_backward(rows, weight)
+        return _onednn(rows, weight)
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
+        return gradients(upstream, *context.saved_tensors)
+
+
+def _onednn(rows: Tensor, weight: Tensor) -> Tensor:
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
+    return product
