@@ -59,7 +59,7 @@ def _usage(processes: list[psutil.Process]) -> dict[str, float]:
             if name == "raylet":
                 logs = next(a for a in line if a.startswith("--log_dir=")).partition("=")[2]
                 state = Path(logs, "debug_state.txt").read_text()
-                usage["object_store_bytes"] = int(re.findall(r"bytes in use: (\d+)", state)[0])
+                usage["stored_objects"] = int(re.findall(r"local plasma objects: (\d+)", state)[0])
     return usage
 
 

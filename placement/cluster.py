@@ -44,6 +44,8 @@ _LOGICAL_CPUS = 64
 _SYSTEM = {
     "prestart_worker_first_driver": False,
     "enable_worker_prestart": False,
+    # Only the dashboard, which is off, would read the history that Ray keeps of every call.
+    "task_events_report_interval_ms": 0,
     # Nothing brings a private cluster back, so there is no use in waiting a minute for it.
     "gcs_rpc_server_reconnect_timeout_s": 10,
 }

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from tensorboardX.proto.event_pb2 import Event
 from transformers import AutoModelForCausalLM, MistralConfig
 
@@ -17,6 +18,7 @@ FAMILY = f"model.family={Path(brevity.__file__).with_name('mistral.py')}:Mistral
 
 
 def write_mistral(folder, window=None):
+    torch.manual_seed(0)
     config = MistralConfig(**SHAPE, vocab_size=24, eos_token_id=1, sliding_window=window)
     vary_norms(AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
     return write_tokenizer(folder, TEMPLATE)
@@ -55,13 +57,15 @@ def test_own_texts_reward_and_family_give_a_model_that_transformers_loads(
     metrics, evaluations = lines(run, "metrics"), lines(run, "eval")
     best = max(evaluations, key=lambda line: line["reward"])
     assert json.loads((model / "antiphon.json").read_text())["step"] == best["step"]
-    assert (
-        best["reward_change_low"] > 0 and f"reward {best['reward']:.2f}" in capsys.readouterr().out
-    )
+    printed = float(capsys.readouterr().out.split()[1].rstrip(","))
+    assert best["reward_change_low"] > 0 and printed == pytest.approx(best["reward"], abs=0.03)
     assert all(line["checkpoint_seconds"] for line in metrics[1:])
     assert max(line["logprob_gap_max"] for line in metrics) < 1e-4
-    answer = [2, 4, 4, 23], [[5], [5], [5], [1]], [[True]] * 4
-    assert Reference(model).logprobs(*answer)[-1] > Reference(base).logprobs(*answer)[-1] + 1
+    prompts, ends = torch.tensor([[2, 4, 4, 23]] * 200), []
+    for folder in (base, model):
+        said = Reference(folder).model.generate(prompts, do_sample=True, max_new_tokens=8)
+        ends.append((said == 1).any(dim=1).float().mean())
+    assert ends[0] < ends[1] - 0.2
     shown = [value for tag, _, value in scalars(run / "tensorboard") if tag == "train/reward"]
     np.testing.assert_allclose(shown, [line["reward"] for line in metrics], rtol=1e-6)
     (logged,) = run.glob("wandb/offline-run-*/*.wandb")

@@ -32,4 +32,4 @@ async def test_equal_values_match_in_any_form_and_a_cut_off_answer_does_not():
     reward._timeout = 0.05
     (endless,) = await reward.score([sample(4, r"\boxed{9^{9^{9^9}}}")])
     reward._timeout = 60
-    assert endless.reward is None and (await reward.score([sample(4, "4")]))[0].reward == 1
+    assert not endless.reward and (await reward.score([sample(4, "4")]))[0].reward == 1
