@@ -53,6 +53,8 @@ def _tensorboard(folder: RunFolder, stack: ExitStack) -> _Write:
 def _wandb(settings: Settings, folder: RunFolder, stack: ExitStack) -> _Write:
     import wandb
 
+    if wandb.run is None:
+        stack.callback(wandb.teardown)  # Or its process would be ended along with the cluster's.
     first_start = folder.path / "ledger/start-0.json"
     identity = hashlib.sha256(f"{folder.path} {first_start.stat().st_mtime_ns}".encode())
     try:

@@ -8,6 +8,8 @@ from transformers import HiggsAudioV2TokenizerModel, MimiModel
 from runtime.errors import ModelError
 from runtime.families.codec import higgs_config, load_higgs, load_mimi
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def in_fp32(monkeypatch):

@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.runs import write_recipe
 
+pytestmark = pytest.mark.slow
+
 
 def run(*arguments):
     command = [sys.executable, "-m", "antiphon", *map(str, arguments)]
@@ -40,7 +42,6 @@ def test_score_prints_a_line_a_row_and_never_turns_a_failure_into_zero(tmp_path,
     assert "the judge is away" in scores[3]["failure"] and result.returncode == 1
 
 
-@pytest.mark.slow
 def test_score_finds_audio_beside_the_file(tmp_path):
     (tmp_path / "broken.wav").write_bytes(b"RIFF")
     row = {"prompt": "window table", "audio": "broken.wav"}
@@ -59,7 +60,6 @@ def test_score_finds_audio_beside_the_file(tmp_path):
         ("wandb", ["text", "log.wandb=mine"], "wandb"),
     ],
 )
-@pytest.mark.slow
 def test_a_missing_extra_says_what_to_install(module, arguments, extra):
     code = f"import sys, antiphon.cli; sys.modules['{module}'] = None; antiphon.cli.main()"
     command = [sys.executable, "-c", code, "check", *arguments]

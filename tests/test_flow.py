@@ -47,6 +47,8 @@ from tests.support.parts import DEVICE, assert_same_tensors, copy_of, refit
 from tests.support.ranks import run_on_ranks
 from tests.support.runs import lines
 
+pytestmark = pytest.mark.slow
+
 LOOSE = {"max_gap": 99, "max_gap_p99": 99, "clip_low": 0.5, "clip_high": 0.5}
 
 
@@ -229,7 +231,6 @@ async def test_taking_turns_leaves_only_the_adapter_and_changes_nothing(pipeline
     assert frozen(trainer._denoiser) == 0 < frozen(plain._denoiser)
 
 
-@pytest.mark.slow
 async def test_the_update_is_the_same_on_two_ranks_whole_or_sharded(pipelines, tmp_path):
     jobs, expected = {}, {}
     for name in ("sd3", "h3"):

@@ -42,6 +42,7 @@ def test_a_run_with_no_step_yet_has_an_empty_report(tmp_path):
     assert "<svg" not in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_first_and_last_samples_can_be_read_heard_and_watched_offline(tmp_path):
     folder, talk = RunFolder(tmp_path), [{"role": "tool", "content": MARKUP}]
     folder.metrics.append({"step": step, "reward": step / 900} for step in range(900))

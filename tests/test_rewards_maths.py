@@ -1,5 +1,9 @@
+import pytest
+
 from runtime.rewards.base import Sample
 from runtime.rewards.settings import MathSettings
+
+pytestmark = pytest.mark.slow
 
 CASES = [
     ("1/2", r"So it is \boxed{0.5}.", 1),
