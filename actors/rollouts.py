@@ -154,7 +154,8 @@ class Rollouts:
         ready = sorted(state.groups[state.handed_out :], key=lambda group: group.slot)
         is_complete = len(state.groups) == state.size
         is_last = is_complete and not self._evaluating
-        if not (is_last or (ready and is_complete) or self._is_worth_a_wave(ready)):
+        is_due = (ready and is_complete) or self._is_worth_a_wave(ready)
+        if not (is_last or (is_due and not self._settings.placement.take_turns)):
             return None
         if is_last and state.size:
             is_patient = self._failing_steps + 1 < _MOST_FAILING_STEPS

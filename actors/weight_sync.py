@@ -10,7 +10,7 @@ from deployments.apps import Handle
 from deployments.client import call
 from placement.plan import Seat
 from runtime.config.engine import RefitSettings
-from runtime.errors import AntiphonError, RefitError
+from runtime.errors import AntiphonError, RefitError, ReplicaLostError
 from runtime.refit.negotiation import negotiate, notice_of
 from runtime.refit.protocol import Bucket, Descriptor, Link, Route
 from runtime.trajectory import Version
@@ -81,6 +81,11 @@ class WeightSync:
         await self._ask("resume", lambda _: (self._refit, version))
         if version is not None:
             await self._rollouts.publish.remote(version)
+
+    async def vacate(self) -> None:
+        """Has the replicas leave their GPUs until the next refit. A dead one already has."""
+        with suppress(ReplicaLostError):
+            await self._ask("forget", lambda _: ())
 
     async def release(self) -> None:
         """Has the replicas leave their groups. One that cannot does so at its next refit."""

@@ -1,4 +1,4 @@
-"""The timed workloads: real models' shapes with random weights, and every length forced."""
+"""The timed workloads: real models' shapes with random weights, and lengths that are set."""
 
 import json
 import random
@@ -71,6 +71,12 @@ SD35_VAE = {
     "scaling_factor": 1.5305,
     "shift_factor": 0.0609,
 }
+_CLIP_SIZES = "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads"
+PICKSCORE = {
+    "text_config": dict(zip(_CLIP_SIZES, (24, 1024, 4096, 16), strict=True)),
+    "vision_config": dict(zip(_CLIP_SIZES, (32, 1280, 5120, 16), strict=True), patch_size=14),
+    "projection_dim": 1024,
+}
 # What it leaves out is real by diffusers' defaults. Engine and trainer each hold 1.2 GiB a layer.
 H3 = {
     "num_layers": 20,
@@ -92,6 +98,21 @@ def text(folder: Path, backbone: dict[str, Any], prompt_tokens: int | None) -> d
         "rollout": {"prompts": 16, "group": 8, "max_length": 256, "ignore_stop": True},
         "rewards": [_RANDOM_REWARD],
     }
+
+
+def tail(folder: Path, backbone: dict[str, Any], prompt_tokens: int | None) -> dict[str, Any]:
+    """Prompts of 64 tokens. So many tokens are ends that the median length is 200, of 2,048."""
+    ends = round((QWEN3_1_7B | backbone)["vocab_size"] * (1 - 0.5 ** (1 / 200)))
+    recipe = text(folder, backbone | {"eos_token_id": [*range(6, 6 + ends)]}, prompt_tokens or 64)
+    return recipe | {"rollout": {"prompts": 16, "group": 8, "max_length": 2048}}
+
+
+def instant(folder: Path, backbone: dict[str, Any], prompt_tokens: int | None) -> dict[str, Any]:
+    """256 groups of one token each from a minute model, so that only the runtime takes time."""
+    minute = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "head_dim": 16}
+    minute |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    recipe = text(folder, minute | backbone, prompt_tokens or 8)
+    return recipe | {"rollout": recipe["rollout"] | {"prompts": 256, "max_length": 1}}
 
 
 def moe(folder: Path, backbone: dict[str, Any], prompt_tokens: int | None) -> dict[str, Any]:
@@ -121,16 +142,18 @@ def speech(folder: Path, backbone: dict[str, Any], prompt_tokens: int | None) ->
 
 
 def sd35(folder: Path, backbone: dict[str, Any], prompt_tokens: int | None) -> dict[str, Any]:
-    """2 prompts, 8 images of 512 x 512 each, 10 guided steps. No text encoder runs."""
+    """2 prompts, 16 images of 512 x 512 each, 10 guided steps, and PickScore. No text encoder."""
     parts = {
         "transformer": SD35_MEDIUM | backbone,
         "vae": SD35_VAE,
         "scheduler": {"_class_name": "FlowMatchEulerDiscreteScheduler", "shift": 3.0},
     }
-    return _write_pipeline(folder, "StableDiffusion3Pipeline", parts, prompt_tokens or 333) | {
-        "flow": {"guidance": 4.5, "batch": 8},
-        "rollout": {"prompts": 2, "group": 8},
-        "train": {"tokens_per_microbatch": 4096, "recompute": True},
+    words = prompt_tokens or 333
+    return _write_pipeline(folder, "StableDiffusion3Pipeline", parts, words) | {
+        # Its real encoders pad every text to one length.
+        "flow": {"guidance": 4.5, "negative_prompt": "pad " * words},
+        "rollout": {"prompts": 2, "group": 16},
+        "rewards": [{"kind": "pickscore", "model": _write_clip(folder / "clip")}],
     }
 
 
@@ -174,6 +197,23 @@ def _write_pipeline(folder: Path, kind: str, parts: dict[str, Any], words: int) 
     }
 
 
+def _write_clip(folder: Path) -> str:
+    import torch
+    import transformers
+
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        model = transformers.CLIPModel(transformers.CLIPConfig(**PICKSCORE))
+    model.half().save_pretrained(folder)
+    del model
+    torch.cuda.empty_cache()
+    transformers.CLIPImageProcessorPil().save_pretrained(folder)
+    tokenizer = Tokenizer(models.WordLevel({"<pad>": 0}, "<pad>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<pad>")
+    wrapped.save_pretrained(folder)
+    return str(folder)
+
+
 def _write(folder: Path, config: dict[str, Any], words: int, prompt_tokens: int) -> dict[str, Any]:
     (folder / "model").mkdir()
     (folder / "model/config.json").write_text(json.dumps(config))
@@ -189,4 +229,4 @@ def _write(folder: Path, config: dict[str, Any], words: int, prompt_tokens: int)
     return {"model": {"path": "model", "random_weights": True}, "data": {"train": "train.jsonl"}}
 
 
-WORKLOADS = {"text": text, "moe": moe, "smol": smol, "speech": speech, "sd35": sd35, "h3": h3}
+WORKLOADS = {w.__name__: w for w in (text, tail, instant, moe, smol, speech, sd35, h3)}

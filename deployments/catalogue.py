@@ -20,12 +20,14 @@ def apps_of(settings: Settings, plan: Plan, longest_prompt: int, model: str) -> 
     refit = settings.refit.model_dump_json(include={"cumem", "timeout", "verify_every"})
     apps = {}
     for replica in range(engine.replicas):
+        shares_gpu = plan.spots[f"policy-{replica}"].beside is not None
         spec = EngineSpec(
             settings.model,
             engine,
             *shared,
             *settings.engine_size(longest_prompt),
-            shares_gpu=plan.spots[f"policy-{replica}"].beside is not None,
+            shares_gpu=shares_gpu,
+            takes_turns=shares_gpu and settings.placement.take_turns,
             replica=replica,
             refit=settings.refit,
             flow=settings.flow,

@@ -4,11 +4,19 @@ import ctypes
 import functools
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from runtime.config.run import ModelSettings
+
+
+class Movable(Protocol):
+    """What can give its GPU memory up, for `placement.take_turns`."""
+
+    def arrive(self) -> None: ...
+
+    def leave(self) -> None: ...
 
 
 def claim_device(kind: str, *, sharers: int = 1, deterministic: bool = False) -> torch.device:
@@ -30,6 +38,7 @@ def _keep_freed_memory() -> None:
 
 _CPU = torch.device("cpu")
 _MOST_THREADS = 16
+_OPTIONS: dict[str, Any] = {}
 
 
 def gpu_uuid(device: torch.device) -> str | None:
@@ -58,7 +67,7 @@ def fused[**P, R](*by_rows: int) -> Callable[[Callable[P, R]], Callable[P, R]]:
         def compiled() -> Callable[..., Any]:
             # Each model shape, dtype and grad mode is a variant of its own.
             torch._dynamo.config.recompile_limit = 64
-            return torch.compile(function, dynamic=False, fullgraph=True)
+            return torch.compile(function, dynamic=False, fullgraph=True, options=_OPTIONS)
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:

@@ -12,6 +12,7 @@ EXTRAS = {
     "flow": ("accelerate", "diffusers", "peft"),
     "math": ("math_verify",),
     "media": ("av",),
+    "megatron-inference": ("einops", "zmq"),
     "wandb": ("wandb",),
 }
 

@@ -50,6 +50,10 @@ def estimate_memory(
         held = _trainer(of, family, longest_prompt) | _neighbours(
             of, family, longest_prompt, gpu_gib
         )
+        if of.placement.take_turns:
+            turns = ("gradients", "adam", "activations", "head"), ("engine", "kv_cache")
+            held |= dict.fromkeys(min(turns, key=lambda turn: sum(map(held.__getitem__, turn))), 0)
+            held["cuda"] += _PROCESS
         held["allocator"] = _SLACK * sum(held.values())
         return {name: size / GIB for name, size in held.items()}
 
@@ -156,6 +160,9 @@ def _savings(settings: Settings, shape: Backbone) -> Iterator[tuple[str, Setting
     yield f"train.lora={LoraSettings().rank}", with_train(lora=train.lora or LoraSettings())
     apart = engine.model_copy(update={"gpus": engine.gpus or 1})
     yield "engine.gpus=1 (more GPUs)", settings.model_copy(update={"engine": apart})
+    if engine.kind == "embedded" and not settings.rollout.max_staleness:
+        turns = settings.placement.model_copy(update={"take_turns": True})
+        yield "placement.take_turns=true", settings.model_copy(update={"placement": turns})
     for axis in ("data", "expert", "tensor", "pipeline"):
         size = 2 * getattr(train.parallel, axis)
         layout = train.parallel.model_copy(update={axis: size})

@@ -25,6 +25,9 @@ def linear(rows: Tensor, weight: Tensor) -> Tensor:
     if suits_onednn(weight):
         product: Tensor = _OneDnnLinear.apply(rows.flatten(0, -2), weight)  # type: ignore[no-untyped-call]
         return product.view(*rows.shape[:-1], len(weight))
+    if (total := gradient_total(weight)) is not None:
+        summing: Tensor = _SummingLinear.apply(rows, weight, total)  # type: ignore[no-untyped-call]
+        return summing
     return F.linear(rows, weight)
 
 
@@ -38,6 +41,34 @@ def fp32_logits(hidden: Tensor, head: Tensor) -> Tensor:
 def gradients(upstream: Tensor, rows: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     """Of `linear`'s rows and weight, where it `suits_onednn`."""
     return _onednn(upstream, weight.T), _onednn(upstream.T, rows.T)
+
+
+def gradient_total(weight: Tensor) -> Tensor | None:
+    """Megatron's fp32 sum of a trained weight's gradients, where a product can add to it."""
+    can_add = weight.is_cuda and weight.dtype == torch.bfloat16 and weight.requires_grad
+    return getattr(weight, "main_grad", None) if can_add else None
+
+
+def add_gradient(total: Tensor, upstream: Tensor, rows: Tensor) -> None:
+    """Spares writing a weight's gradient out, rounded, and reading it back."""
+    if total.dtype == rows.dtype:
+        total.addmm_(upstream.T, rows)
+    else:
+        torch.addmm(total, upstream.T, rows, out_dtype=total.dtype, out=total)
+
+
+class _SummingLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, rows: Tensor, weight: Tensor, total: Tensor) -> Tensor:
+        context.save_for_backward(rows, weight)
+        context.total = total
+        return F.linear(rows, weight)
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        rows, weight = context.saved_tensors
+        add_gradient(context.total, upstream.flatten(0, -2), rows.flatten(0, -2))
+        return upstream @ weight, None, None
 
 
 class _OneDnnLinear(torch.autograd.Function):

@@ -9,6 +9,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from runtime.config.engine import PAGE
+from runtime.engines.embedded import scheduler
 from runtime.engines.embedded.sampling import draw, random_stream
 from runtime.engines.embedded.slots import Slots
 from runtime.errors import EngineError, NoWeightsError
@@ -26,7 +28,7 @@ def assert_matches(reference, request, sample, steps=slice(None)):
 
 
 async def test_matches_transformers_while_groups_come_and_go(model):
-    engine = await loaded_engine(model, samples=7, tokens=260)
+    engine = await loaded_engine(model, samples=7, tokens=576)
     family, reference = load_family(str(model)), Reference(model)
     requests = [
         request_of(*range(3, 4 + 3 * i), seeds=range(i, 2 * i + 1), max_length=30 - 4 * i)
@@ -78,19 +80,49 @@ async def test_a_sample_goes_on_across_a_refit_on_a_recomputed_cache(kind, model
         assert_matches(Reference(changed), long, sample, slice(switch, None))
 
 
+async def test_a_group_that_waits_for_room_goes_on_as_if_it_had_not(models, tmp_path, monkeypatch):
+    monkeypatch.setattr(scheduler, "_HEADROOM", 8)
+    model, changed = models["qwen3"], WRITERS["qwen3"](tmp_path, seed=1)
+    engine = await loaded_engine(model, cache_tokens=10 * PAGE)
+    requests = [request_of(4, i, seeds=(i, 9), max_length=110, ignore_stop=True) for i in range(3)]
+    running = asyncio.gather(*map(engine.generate, requests))
+    while not any(job.samples for job in engine._scheduler._waiting.copy()):
+        await engine._in_turn(lambda: None)
+    await refit(engine, tensors_of(changed), Version(0, 1))
+    for request, samples in zip(requests, await running, strict=True):
+        for sample in samples:
+            switch = int((sample.versions[:, 1] == 0).sum())
+            assert PAGE - 8 <= switch < len(sample) == 110
+            assert_matches(Reference(model), request, sample, slice(switch))
+            assert_matches(Reference(changed), request, sample, slice(switch, None))
+    assert not engine._scheduler._pages.table.any()
+
+
+async def test_an_engine_that_takes_turns_holds_no_memory_between_them(model):
+    def held():
+        return sum(t.untyped_storage().nbytes() for t in engine._visitor.decoder._held)
+
+    engine, request = new_engine(model, turns=True), request_of(4, 5)
+    for _ in range(2):
+        assert held() == 0
+        await refit(engine, tensors_of(model))
+        assert_matches(Reference(model), request, (await engine.generate(request))[0])
+        await engine.forget()
+
+
 async def test_refuses_to_generate_without_weights(models):
     with pytest.raises(NoWeightsError):
         await new_engine(models["qwen3"]).generate(request_of(4))
 
 
 async def test_a_group_that_can_never_fit_is_refused(models):
-    engine = await loaded_engine(models["qwen3"], tokens=50)
-    with pytest.raises(EngineError, match=r"needs 61 cached tokens.*engine\.cache_tokens"):
+    engine = await loaded_engine(models["qwen3"], tokens=192)
+    with pytest.raises(EngineError, match=r"needs 256 cached tokens.*engine\.cache_tokens"):
         await engine.generate(request_of(4))
 
 
 async def test_a_cancelled_group_frees_its_room(models):
-    engine = await loaded_engine(models["qwen3"], tokens=301)
+    engine = await loaded_engine(models["qwen3"], tokens=448)
     whole_cache = request_of(4, max_length=100, ignore_stop=True)
     abandoned = [asyncio.create_task(engine.generate(whole_cache)) for _ in range(3)]
     await asyncio.sleep(0.01)
@@ -127,19 +159,19 @@ def test_draws_follow_the_softmax_across_blocks():
 
 @given(st.lists(st.integers(1, 30), max_size=30), st.randoms(use_true_random=False))
 def test_slots_never_overlap_and_all_come_back(sizes, random):
-    slots, held = Slots(101), []
+    slots, held = Slots(100), []
     for size in sizes:
         if start := slots.take(size):
             held.append((start, size))
         used = [slot for start, size in held for slot in range(start, start + size)]
-        assert len(used) == len(set(used)) and set(used) <= set(range(1, 101))
+        assert len(used) == len(set(used)) and set(used) <= set(range(PAGE, PAGE + 100))
         if held and random.random() < 0.4:
             slots.give_back(*held.pop(random.randrange(len(held))))
     for run in held:
         slots.give_back(*run)
-    assert slots.take(100) == 1
+    assert slots.take(100) == PAGE
 
 
-def test_the_gpu_kernel_agrees_with_the_cpu_path_in_tritons_interpreter(monkeypatch):
+def test_the_gpu_kernels_agree_with_the_cpu_path_in_tritons_interpreter(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     subprocess.run([sys.executable, "-m", "tests.support.kernel_check"], check=True)

@@ -32,6 +32,7 @@ from runtime.rewards.base import Sample
 from runtime.rewards.settings import PickScoreSettings, WhisperSettings
 from runtime.storage.ledger import Entry
 from runtime.storage.run_folder import RunFolder
+from runtime.training.flow.trainer import FlowPack
 from runtime.trajectory import Version
 from tests.support import flow
 from tests.support.flow import (
@@ -223,12 +224,30 @@ async def test_taking_turns_leaves_only_the_adapter_and_changes_nothing(pipeline
     def frozen(denoiser):
         return sum(p.numel() for name, p in denoiser.model.named_parameters() if "lora" not in name)
 
-    trainer, engine = await after_one_step(settings_of(pipeline, flow={"take_turns": True}))
-    groups = await roll_out(engine, 1)
-    assert frozen(trainer._denoiser) == frozen(engine._scheduler._rest.__self__) == 0
-    plain, _ = await after_one_step(settings := settings_of(pipeline))
+    settings = settings_of(pipeline, placement={"take_turns": True})
+    trainer, engine = await started(settings)
+    groups = await roll_out(engine)
+    assert frozen(trainer._denoiser) == 0 < frozen(engine._visitor)
+    await engine.forget()
+    trainer.arrive()
+    assert frozen(engine._visitor) == 0 < frozen(trainer._denoiser)
+    plain = new_trainer(settings_of(pipeline))
     assert take_step(trainer, settings, groups) == take_step(plain, settings, groups)
-    assert frozen(trainer._denoiser) == 0 < frozen(plain._denoiser)
+    trainer.leave()
+    await publish(trainer, engine, 1)
+    assert frozen(trainer._denoiser) == 0
+    assert take_step(plain, settings, await roll_out(engine, 1))["logprob_gap"] < 1e-6
+
+
+async def test_the_step_that_a_group_shares_is_computed_once_for_the_same_gradient(pipeline):
+    settings = settings_of(pipeline)
+    shared, engine = await started(settings)
+    groups, apart, rows = await roll_out(engine, groups=1), new_trainer(settings), []
+    apart._packs_of = lambda group: [FlowPack(group, step, is_shared=False) for step in range(2)]
+    step = shared._denoiser.step
+    shared._denoiser.step = lambda x, *a, **k: rows.append(len(x["latents"])) or step(x, *a, **k)
+    ours, theirs = (take_step(trainer, settings, groups) for trainer in (shared, apart))
+    assert rows == [1, 4] and ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=1e-4)
 
 
 async def test_the_update_is_the_same_on_two_ranks_whole_or_sharded(pipelines, tmp_path):
@@ -381,7 +400,7 @@ def test_a_speech_reward_listens_for_what_the_row_says():
         ("image", ["flow=null"], "needs a `flow` section"),
         ("image", ["train.parallel.tensor=2"], "flow.shard=true"),
         ("image", ["rewards=[{kind: exact_match}]"], "scores text, .* makes frames"),
-        ("image", ["flow.take_turns=true", "rollout.max_staleness=1"], "never overlap"),
+        ("image", ["placement.take_turns=true", "rollout.max_staleness=1"], "never overlap"),
         ("video", ["flow.height=64"], "flow.height does not apply .* flow.aspect_ratio"),
         ("video", ["flow.guidance=2"], "distilled"),
         ("speech", ["flow.steps=8", "rewards=[{kind: exact_match}]"], "no flow model"),

@@ -14,7 +14,7 @@ from runtime.processes import Child
 from tests.support import flow
 from tests.support.flow import new_engine, new_trainer, publish, request_of, roll_out, take_step
 from tests.support.runs import lines, wait_until
-from tests.support.servers import KEY, ROOT, steer
+from tests.support.servers import KEY, ROOT, steer, write_interpreter
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_megatron")]
 
@@ -26,8 +26,9 @@ def urls(pipelines):
     for kind, folder in pipelines.items():
         with socket.create_server(("127.0.0.1", 0)) as spare:
             port = str(spare.getsockname()[1])
-        command = [sys.executable, "-m", "tests.support.diffusion_server", str(folder), port]
-        children.append(Child(command, variables))
+        command = [sys.executable, "-m", "tests.support.diffusion_server"]
+        command += ["--model-path", str(folder), "--port", port]
+        children.append(Child(command, variables | {"SGLANG_ADMIN_API_KEY": KEY}))
         urls[kind] = f"http://127.0.0.1:{port}"
 
     def are_up():
@@ -87,6 +88,19 @@ async def test_a_restarted_server_gets_the_adapter_and_a_skipped_layer_fails(ser
     steer(urls["sd3"], lacks="transformer_blocks.0.attn.to_q")
     with pytest.raises(RefitError, match=r"sent 15 LoRA layers.*Updated 14 .*skipped 1"):
         await publish(trainer, engine, 2)
+
+
+async def test_a_launched_server_gets_each_adapter_and_ends_with_its_engine(pipelines, tmp_path):
+    server = {"kind": "sglang-diffusion", "python": write_interpreter(tmp_path, "diffusion_server")}
+    settings = flow.settings_of(pipelines["sd3"], engine=server)
+    trainer, engine = new_trainer(settings), new_engine(settings)
+    await engine.describe()
+    for step in range(3):
+        await publish(trainer, engine, step)
+        groups = await roll_out(engine, step, groups=1)
+        assert take_step(trainer, settings, groups)["logprob_gap"] < 1e-6
+    await engine.close()
+    assert not engine._server.process.is_alive
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,9 @@
 import numpy as np
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runtime.training.attention import BLOCK, block_mask
 from runtime.training.packing import Branch, Tree, distribute, pack_trees
+from runtime.training.segments import cut_tiles, find_segments
 
 CELLS = 2
 
@@ -98,16 +97,16 @@ def test_every_sample_lands_once_with_its_prompt_and_within_the_budget(trees, bu
         assert sum(tree.tokens for tree in batch) <= budget or len(samples(batch)) == 1
 
 
-@given(forests(longest=300).filter(bool))
-def test_the_block_tables_describe_the_tree_mask(trees):
-    ends = pack_trees(trees, CELLS).ends
-    ends = np.append(ends, len(ends) + 1 + np.arange(-len(ends) % BLOCK))
-    blocks, count = block_mask(torch.tensor(ends)), len(ends) // BLOCK
-    dense = visible(ends).reshape(count, BLOCK, count, BLOCK)
-    for row in range(count):
-        full = blocks.full_kv_indices[0, 0, row, : blocks.full_kv_num_blocks[0, 0, row]].tolist()
-        partial = blocks.kv_indices[0, 0, row, : blocks.kv_num_blocks[0, 0, row]].tolist()
-        assert full == list(np.flatnonzero(dense[row].all(axis=(0, 2))))
-        assert sorted(full + partial) == list(np.flatnonzero(dense[row].any(axis=(0, 2))))
-    places = torch.arange(len(ends))
-    assert (blocks.mask_mod(0, 0, places[:, None], places).numpy() == visible(ends)).all()
+@given(st.lists(attempts(), min_size=1, max_size=3), forests())
+def test_the_segments_describe_the_tree_mask_and_the_tiles_cover_them(branches, plain):
+    agents = Tree(np.zeros(0, np.int32), branches).with_shared_opening()
+    first, second = pack_trees([agents], 1).ends, pack_trees(plain, CELLS).ends
+    ends = np.append(first, len(first) + second)
+    segments, seen = find_segments(ends), np.zeros((len(ends), len(ends)), bool)
+    for segment, token in cut_tiles(segments, 4):
+        rows = slice(token, min(token + 4, segments[segment, 1]))
+        assert not seen[rows].any()
+        while segment >= 0:
+            start, stop, _, segment = segments[segment]
+            seen[rows, start:stop] = True
+    assert (np.tril(seen) == visible(ends)).all()

@@ -211,3 +211,26 @@ async def test_a_model_wide_enough_for_onednn_has_transformers_logprobs_and_grad
     ours = trainer._shards.gather(lambda part: part.within(part.parameter.main_grad))
     steps = sum(map(len, samples))
     assert_same_tensors({name: grad.cpu() / steps for name, grad in ours}, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_leaving_the_device_between_steps_changes_nothing(models, dtype, tmp_path):
+    groups = recorded_groups(model := models["qwen3"], Reference(model))
+    loose = ObjectiveSettings(max_gap=9, max_gap_p99=99)
+
+    def step(trainer):
+        (grpo := GrpoStep(trainer, loose, 1.0, 1)).learn(groups)
+        grpo.finish()
+        return trainer
+
+    visitor, resident, resumed = (new_trainer(model, dtype=dtype, lr=1e-2) for _ in range(3))
+    visitor.leave()
+    visitor.arrive()
+    step(visitor).leave()
+    assert not any(p.main_grad.untyped_storage().nbytes() for p in visitor.model.parameters())
+    visitor.save(tmp_path)
+    resumed.load(tmp_path, 1)
+    visitor.arrive()
+    expected = copy_of(step(step(resident)).weights())
+    for trainer in (visitor, resumed):
+        assert_same_tensors(copy_of(step(trainer).weights()), expected)

@@ -35,7 +35,7 @@ class Loop:
         job: Reinforcement,
     ) -> None:
         self._world, self._trainer, self._settings = world, trainer, settings
-        self._start, self._rollouts = job.start, job.rollouts
+        self._start, self._rollouts, self._sync = job.start, job.rollouts, job.weight_sync
         self._refit = Refit(world, trainer, job.weight_sync, settings.refit)
         self._folder = folder
         self._saved_step, self._saved_at = job.start.step, time.monotonic()
@@ -48,6 +48,7 @@ class Loop:
 
     def _run(self) -> None:
         settings, clock = self._settings, self._clock
+        self._give_way()
         self._publish(self._start.step)
         clock.lap()
         for step in range(self._start.step, settings.steps):
@@ -58,10 +59,12 @@ class Loop:
                 settings.train.updates,
             )
             for groups in self._waves(step):
+                self._take_turn()
                 with clock.timing("train"):
                     grpo.learn(groups)
             with clock.timing("train"):
                 metrics = grpo.finish()
+            self._give_way()
             self._publish(step + 1)
             self._record(step, metrics | clock.lap())
             if self._is_checkpoint_due(step + 1):
@@ -83,6 +86,18 @@ class Loop:
                 self._publish(step)
             if wave.groups:
                 yield wave.groups
+
+    def _take_turn(self) -> None:
+        """A step then comes as one wave, so the engines have nothing left to do."""
+        if self._settings.placement.take_turns:
+            with self._clock.timing("turn"):
+                self._world.ask(self._sync.vacate)
+                self._trainer.arrive()
+
+    def _give_way(self) -> None:
+        if self._settings.placement.take_turns:
+            with self._clock.timing("turn"):
+                self._trainer.leave()
 
     def _publish(self, step: int) -> None:
         with self._clock.timing("refit"):

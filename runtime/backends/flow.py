@@ -62,7 +62,7 @@ class FlowBackend:
                 own = ", ".join(f"flow.{own}" for own in self.family.sized_by)
                 raise SettingsError(f"flow.{key} does not apply to {name}, which takes {own}")
         self.family.check(flow)
-        if settings.engine.is_attached:
+        if settings.engine.kind == "sglang-diffusion":
             self._check_served(settings)
         elif "text_encoder" not in self.family.parts and not (
             self.family.is_toy or settings.model.random_weights
@@ -101,11 +101,13 @@ class FlowBackend:
         from runtime.engines.flow.server import DiffusionServerEngine
 
         assert spec.flow and spec.lora
-        is_served = spec.settings.is_attached
+        is_served = spec.settings.kind == "sglang-diffusion"
         device = torch.device(spec.device)
-        if not is_served:
+        if not spec.settings.is_attached:
             device = claim_device(spec.device, deterministic=spec.deterministic)
-        flow = FlowSpec(self.family, spec.model, spec.flow, spec.lora, spec.seed, device)
+        flow = FlowSpec(
+            self.family, spec.model, spec.flow, spec.lora, spec.seed, device, spec.takes_turns
+        )
         return DiffusionServerEngine(flow, spec) if is_served else FlowEngine(flow, spec)
 
     def check_sample(self, sample: Trajectory) -> None:
@@ -121,8 +123,9 @@ class FlowBackend:
     def trainer(self, settings: Settings, device: torch.device) -> FlowTrainer:
         train = settings.train
         assert settings.flow and train.lora
+        turns = settings.placement.take_turns
         spec = FlowSpec(
-            self.family, settings.model, settings.flow, train.lora, settings.seed, device
+            self.family, settings.model, settings.flow, train.lora, settings.seed, device, turns
         )
         return FlowTrainer(spec, train, settings.steps, keep_reference=settings.objective.kl > 0)
 
@@ -183,10 +186,5 @@ def _problems(settings: Settings, flow: FlowSettings) -> Iterator[str]:
             "flow.window holds the last step, where cps adds no noise and is singular. End it at "
             f"{flow.steps - 1}."
         )
-    if flow.take_turns and (rollout.max_staleness or settings.objective.std != "batch"):
-        yield (
-            "flow.take_turns needs rollout.max_staleness=0 and objective.std=batch, so that "
-            "sampling and training never overlap"
-        )
-    if flow.take_turns and (flow.shard or engine.is_attached):
-        yield "flow.take_turns needs the embedded engine, and flow.shard=false"
+    if settings.placement.take_turns and flow.shard:
+        yield "placement.take_turns needs flow.shard=false"

@@ -16,6 +16,7 @@ from runtime.data.voices import ClonesVoices
 from runtime.devices import compute_dtype
 from runtime.engines import build_engine
 from runtime.engines.base import Engine, EngineSpec
+from runtime.engines.megatron.needs import check_needs
 from runtime.errors import SettingsError
 from runtime.families import checkpoint
 from runtime.families.base import Family
@@ -52,6 +53,8 @@ class TokenBackend:
             raise SettingsError(f"flow: {settings.model.path} is no flow model; remove the section")
         if settings.engine.kind == "sglang-diffusion":
             raise SettingsError("engine.kind=sglang-diffusion runs only flow models")
+        if settings.engine.kind == "megatron-inference":
+            check_needs(self.family, settings.model, settings.device)
         check_layout(self.family.backbone, settings.train.parallel)
         if stored:
             checkpoint.stored_weights(self.family, self.family.folder)

@@ -17,6 +17,12 @@ from runtime.refit.protocol import Transport
 from runtime.section import Section
 
 KEY_VARIABLE = "ANTIPHON_ADMIN_KEY"
+PAGE = 64
+"""The embedded engine hands out its KV cache in pages of this many tokens."""
+
+
+def whole_pages(tokens: int) -> int:
+    return tokens + -tokens % PAGE
 
 
 def storable_url(url: str, key_variable: str = KEY_VARIABLE) -> str:
@@ -34,7 +40,9 @@ _Text = Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, int | f
 
 
 class EngineSettings(Section):
-    kind: Literal["embedded", "sglang", "sglang-omni", "sglang-diffusion"] = "embedded"
+    kind: Literal["embedded", "megatron-inference", "sglang", "sglang-omni", "sglang-diffusion"] = (
+        "embedded"
+    )
     """What generates the samples."""
     replicas: PositiveInt = 1
     """Copies of the engine. With `urls`, one for each."""
@@ -71,13 +79,11 @@ class EngineSettings(Section):
 
     @model_validator(mode="after")
     def _server_is_attached_or_launched(self) -> Self:
-        if self.kind == "embedded":
+        if self.kind in ("embedded", "megatron-inference"):
             if self.urls or self.python or self.args or self.env:
-                raise ValueError("urls, python, args and env need kind sglang or sglang-omni")
-        elif self.kind == "sglang-diffusion" and (self.python or not self.urls):
-            raise ValueError(
-                "kind=sglang-diffusion needs the `urls` of running servers, not `python`"
-            )
+                raise ValueError(
+                    f"urls, python, args and env are for servers, not kind={self.kind}"
+                )
         elif bool(self.urls) == bool(self.python):
             raise ValueError(
                 f"kind={self.kind} needs either `urls` of running servers, or the `python` of an "

@@ -57,8 +57,8 @@ class FlowSettings(Section):
     """Keeps the text encoder out of the GPU's memory."""
     shard: bool = False
     """Splits the frozen model among the trainer's ranks (FSDP2)."""
-    take_turns: bool = False
-    """Engine and trainer each hold the frozen model on their shared GPU only while they work."""
+    compile: bool = True
+    """On a GPU, compiles the transformer's blocks, which delays the first step."""
 
     @model_validator(mode="after")
     def _window_fits(self) -> Self:

@@ -14,7 +14,7 @@ from pydantic import (
 )
 
 from runtime.config.agent import AgentSettings
-from runtime.config.engine import EngineSettings, RefitSettings
+from runtime.config.engine import EngineSettings, RefitSettings, whole_pages
 from runtime.config.flow import FLOW_DEFAULTS, FlowSettings
 from runtime.config.train import (
     CheckpointSettings,
@@ -111,6 +111,8 @@ class PlacementSettings(Section):
     """The share of a GPU that each reward model reserves. With 0 it shares a trainer rank's."""
     separate_nodes: bool = False
     """Keeps the engines off the trainer's nodes."""
+    take_turns: bool = False
+    """Engine and trainer leave their shared GPU to each other, for models that do not fit twice."""
     gpu_gib: PositiveFloat = 79
     """The size of GPU that `antiphon check` compares its memory estimate with."""
 
@@ -205,7 +207,8 @@ class Settings(Section):
         groups = min(in_flight, engine.max_batch // group)
         length = max(rollout.max_length, self.eval_length if self.data.eval else 0)
         prompts = group if self.agent else 1
-        return groups * group, groups * (prompts * longest_prompt + group * length)
+        tokens = prompts * whole_pages(longest_prompt) + group * whole_pages(length)
+        return groups * group, groups * tokens
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
@@ -227,4 +230,11 @@ class Settings(Section):
                 "deterministic needs rollout.max_staleness=0: otherwise timing decides which "
                 "weights sample a prompt"
             )
+        if self.placement.take_turns:
+            is_apart = self.engine.gpus or self.placement.separate_nodes
+            if self.rollout.max_staleness or self.engine.kind != "embedded" or is_apart:
+                raise ValueError(
+                    "placement.take_turns needs the embedded engine on the trainer's GPUs, and "
+                    "rollout.max_staleness=0, so that sampling and training never overlap"
+                )
         return self

@@ -41,6 +41,8 @@ class EngineSpec:
     """The tokens that they come to at their longest, prompts included."""
     shares_gpu: bool = True
     """With a trainer rank."""
+    takes_turns: bool = False
+    """Whether it holds that GPU only from a refit until it is told to `forget`."""
     replica: int = 0
     """Which of `settings.replicas` this is."""
     refit: RefitSettings = field(default_factory=RefitSettings)

@@ -11,8 +11,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from runtime.config.engine import RefitSettings
-from runtime.engines.base import Request
+from runtime.devices import Movable
+from runtime.engines.base import EngineSpec, Request
 from runtime.errors import NoWeightsError
 from runtime.refit.protocol import Bucket, Descriptor, Link
 from runtime.refit.receiver import Receiver
@@ -60,11 +60,15 @@ class ThreadedEngine:
         tensors: Mapping[str, Tensor],
         device: torch.device,
         dtype: torch.dtype,
-        refit: RefitSettings,
+        spec: EngineSpec,
+        model: Movable | None = None,
     ) -> None:
         self._scheduler, self._device = scheduler, device
-        self._receiver = Receiver(tensors, refit)
-        self._descriptor = describe_process(device, dtype, refit.cumem_mode)
+        self._visitor = model if spec.takes_turns else None
+        if model and not spec.takes_turns:
+            model.arrive()
+        self._receiver = Receiver(tensors, spec.refit)
+        self._descriptor = describe_process(device, dtype, spec.refit.cumem_mode)
         self._thread = ThreadPoolExecutor(1, "engine", self._enter_thread)
         self._has_weights = self._paused = self._advancing = False
 
@@ -79,6 +83,8 @@ class ThreadedEngine:
     async def pause(self, link: Link) -> None:
         def pause() -> None:
             self._has_weights, self._paused = False, True
+            if self._visitor:
+                self._visitor.arrive()
             self._receiver.begin(link)
 
         self._receiver.interrupt(unless=link)
@@ -103,6 +109,8 @@ class ThreadedEngine:
             self._has_weights = self._paused = False
             self._scheduler.fail(NoWeightsError("the replica gave up its weights"))
             self._receiver.close()
+            if self._visitor:
+                self._visitor.leave()
 
         self._receiver.interrupt()
         await self._in_turn(forget)

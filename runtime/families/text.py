@@ -1,7 +1,7 @@
 """Text models (Qwen3, Qwen3-MoE, Llama): the one-cell case."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -112,7 +112,7 @@ class Text:
         return np.array([*self.tokenize([completion])[0], self.stop_ids[0]], np.int32)[:, None]
 
     def move(self, step: Tensor, drawn: Tensor, memory: Tensor) -> Move:
-        finished = torch.stack([drawn[:, 0] == stop for stop in self.stop_ids]).any(dim=0)
+        finished = _flags(self.stop_ids, self.choices, drawn.device)[drawn[:, 0]]
         return Move(drawn, torch.ones_like(drawn, dtype=torch.bool), memory, finished)
 
     def renderer(self, device: torch.device, *, random_weights: bool) -> Renderer:
@@ -124,3 +124,8 @@ class Text:
             return [Output(text=text) for text in texts]
 
         return render
+
+
+@cache
+def _flags(ids: tuple[int, ...], count: int, device: torch.device) -> Tensor:
+    return torch.isin(torch.arange(count), torch.tensor(ids)).to(device)

@@ -13,10 +13,17 @@ def checksums(tensors: Iterable[Tensor]) -> list[int]:
     Integer sums are exact in any order, so CPUs and GPUs agree. It guards against faults, not
     against forgery.
     """
-    sums = []
-    for tensor in tensors:
-        flat = tensor.reshape(-1)
-        words = flat.view(torch.int32 if flat.nbytes % 4 == 0 else torch.uint8)
-        blocks = words.view(-1, math.gcd(len(words), 1024)).sum(dim=1, dtype=torch.int32)
-        sums.append((blocks * torch.arange(1, 2 * len(blocks), 2, device=flat.device)).sum())
-    return torch.stack(sums).tolist()
+    blocks = [_block_sums(tensor) for tensor in tensors]
+    # All tensors are weighted at once: a model with experts has thousands, and each call costs.
+    sums = torch.cat(blocks)
+    counts = torch.tensor([len(of_tensor) for of_tensor in blocks], device=sums.device)
+    ends = counts.cumsum(dim=0)
+    firsts = (ends - counts).repeat_interleave(counts, output_size=len(sums))
+    places = torch.arange(len(sums), device=sums.device) - firsts
+    totals = (sums * (2 * places + 1)).cumsum(dim=0)[ends - 1]
+    return totals.diff(prepend=totals.new_zeros(1)).tolist()
+
+
+def _block_sums(tensor: Tensor) -> Tensor:
+    words = tensor.reshape(-1).view(torch.int32 if tensor.nbytes % 4 == 0 else torch.uint8)
+    return words.view(-1, math.gcd(len(words), 1024)).sum(dim=1, dtype=torch.int32)

@@ -56,12 +56,16 @@ class Receiver:
         for entry in bucket.entries:
             if (tensor := self._tensors.get(entry.name)) is None:
                 raise RefitError(f"the engine has no tensor named {entry.name}")
-            if (entry.shape, entry.dtype) != (tensor.shape, dtype_name(tensor.dtype)):
+            # A matrix may be held as runs of rows.
+            shape = (
+                tensor.shape if tensor.ndim < 3 else (len(tensor) * tensor.size(1), tensor.size(2))
+            )
+            if (entry.shape, entry.dtype) != (shape, dtype_name(tensor.dtype)):
                 raise RefitError(
                     f"{entry.name} arrived as {entry.dtype} {list(entry.shape)}, and the engine "
-                    f"holds {dtype_name(tensor.dtype)} {list(tensor.shape)}"
+                    f"holds {dtype_name(tensor.dtype)} {list(shape)}"
                 )
-            tensor.copy_(view_of(self._opened[1], entry))
+            tensor.copy_(view_of(self._opened[1], entry).view_as(tensor))
         held = checksums(self._tensors[entry.name] for entry in bucket.entries)
         for entry, checksum in zip(bucket.entries, held, strict=True):
             if checksum != entry.checksum:

@@ -24,7 +24,7 @@ _FORMAT = 1
 _FREE_TO_CHANGE = (
     *("about", "output", "steps", "device", "engine", "refit", "checkpoint", "eval.every"),
     *("placement", "serve", "restarts", "train.recompute"),
-    *("flow.batch", "flow.encode_on_cpu", "flow.shard", "flow.take_turns"),
+    *("flow.batch", "flow.encode_on_cpu", "flow.shard", "flow.compile"),
     *("rollout.timeout", "train.timeout", "train.parallel", "train.tokens_per_microbatch"),
     *("objective.max_gap", "objective.max_gap_p99", "objective.max_stale_gap"),
     *("model.path", "model.family", "data.train", "data.eval", "sft.data"),

@@ -1,50 +1,53 @@
-"""Attention over packed prefix trees: FlexAttention on a GPU, and SDPA tree by tree on a CPU."""
+"""Attention over packed prefix trees: our kernels on a GPU, and SDPA tree by tree on a CPU."""
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from megatron.core import parallel_state
 from megatron.core.tensor_parallel import all_to_all
 from torch import Tensor
 from torch.nn import functional as F
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from runtime.devices import fused
 from runtime.families.backbone import rotate
-
-BLOCK = 128
+from runtime.training.kernel import TILES, TreeKernels
+from runtime.training.packing import Indices
+from runtime.training.segments import cut_tiles, find_segments
 
 
 class TreeLayout:
     """Where a row's tokens stand. Megatron passes it to each layer as the attention mask."""
 
-    def __init__(self, ends: Tensor, tree_sizes: Sequence[int], cos: Tensor, sin: Tensor) -> None:
+    def __init__(self, ends: Indices, tree_sizes: Sequence[int], cos: Tensor, sin: Tensor) -> None:
         self._cos, self._sin = cos, sin
         self._tree_sizes = list(tree_sizes)
-        self._blocks = block_mask(ends) if ends.is_cuda else None
-        self._masks = [] if ends.is_cuda else _dense_masks(ends, self._tree_sizes)
+        if cos.is_cuda:
+            segments = find_segments(ends)
+            self._segments, *tiles = (
+                torch.from_numpy(table.astype(np.int32, order="C")).to(
+                    cos.device, non_blocking=True
+                )
+                for table in (segments, *(cut_tiles(segments, size) for size in TILES))
+            )
+            self._tiles = dict(zip(TILES, tiles, strict=True))
+        else:
+            self._masks = _dense_masks(torch.from_numpy(ends), self._tree_sizes)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Takes and returns [tokens, heads, dim]."""
-        queries, keys = _rotate_both(queries, keys, self._cos, self._sin)
-        by_head = [x.transpose(0, 1)[None] for x in (queries, keys, values)]
-        if self._blocks is not None:
-            for x in by_head:
-                torch._dynamo.maybe_mark_dynamic(x, 2)
-            attended: Tensor = _flex()(*by_head, block_mask=self._blocks, enable_gqa=True)
-        else:
-            trees = zip(*(x.split(self._tree_sizes, 2) for x in by_head), self._masks, strict=True)
-            attended = torch.cat(
-                [
-                    F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
-                    for q, k, v, mask in trees
-                ],
-                dim=2,
-            )
-        return attended[0].transpose(0, 1)
+        inputs = *_rotate_both(queries, keys, self._cos, self._sin), values
+        if queries.is_cuda:
+            attended: Tensor = TreeKernels.apply(*inputs, self._segments, self._tiles)  # type: ignore[no-untyped-call]
+            return attended
+        by_tree = (x.transpose(0, 1)[None].split(self._tree_sizes, 2) for x in inputs)
+        trees = [
+            F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+            for q, k, v, mask in zip(*by_tree, self._masks, strict=True)
+        ]
+        return torch.cat(trees, dim=2)[0].transpose(0, 1)
 
 
 class TreeAttention(torch.nn.Module):
@@ -79,31 +82,6 @@ def _rotate_both(queries: Tensor, keys: Tensor, cos: Tensor, sin: Tensor) -> tup
     return rotate(queries, cos, sin), rotate(keys, cos, sin)
 
 
-@functools.cache
-def _flex() -> Callable[..., Any]:
-    return torch.compile(flex_attention, fullgraph=True)
-
-
 def _dense_masks(ends: Tensor, tree_sizes: list[int]) -> list[Tensor]:
     places = torch.arange(len(ends)).split(tree_sizes)
     return [(place <= place[:, None]) & (place[:, None] < ends[place]) for place in places]
-
-
-def block_mask(ends: Tensor) -> BlockMask:
-    """Finds the empty, partial and full blocks from `ends` alone, with no token-by-token mask."""
-    first = torch.arange(0, len(ends), BLOCK, device=ends.device)
-    nearest, farthest = ends.view(-1, BLOCK).aminmax(dim=1)
-    touched = (first <= first[:, None]) & (first[:, None] < farthest)
-    full = (first < first[:, None]) & (first[:, None] + BLOCK <= nearest)
-
-    def listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
-        flags = blocks[None, None].int()
-        return flags.sum(dim=-1).int(), flags.argsort(dim=-1, descending=True, stable=True).int()
-
-    def visible(_: Tensor, __: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key <= query) & (query < ends[key])
-
-    mask: BlockMask = BlockMask.from_kv_blocks(
-        *listed(touched & ~full), *listed(full), BLOCK_SIZE=BLOCK, mask_mod=visible
-    )
-    return mask

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from runtime.devices import Movable
 from runtime.errors import TrainingError
 from runtime.training.packing import Branch, Tree
 from runtime.trajectory import Floats
@@ -35,8 +36,11 @@ class Placed(Protocol):
     def dtype(self) -> torch.dtype: ...
 
 
-class Learner(Protocol):
-    """One rank. All ranks make the same calls; gradients are sums until `update` divides them."""
+class Learner(Movable, Protocol):
+    """One rank. All ranks make the same calls; gradients are sums until `update` divides them.
+
+    After `leave` it can still `save`, and give its `weights`.
+    """
 
     has_exact_kl: bool
     """Whether it hands `loss` each step's KL to the starting model, as a third argument."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from runtime.devices import fused
-from runtime.products import fp32_logits, gradients, suits_onednn
+from runtime.products import add_gradient, fp32_logits, gradient_total, gradients, suits_onednn
 
 LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**29}
 
@@ -30,13 +30,14 @@ class _Head(torch.autograd.Function):
         for rows, logits in _chunks(hidden, head, targets.shape[1]):
             logprobs[rows], log_sums[rows] = _normalise(logits, targets[rows], scale)
         context.save_for_backward(hidden, head, targets, log_sums)
-        context.scale = scale
+        context.scale, context.total = scale, gradient_total(head)
         return logprobs
 
     @staticmethod
-    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None, None]:
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         hidden, head, targets, log_sums = context.saved_tensors
-        hidden_grad, head_grad = torch.empty_like(hidden), torch.zeros_like(head)
+        hidden_grad, is_summed = torch.empty_like(hidden), context.total is not None
+        head_grad = context.total if is_summed else torch.zeros_like(head)
         upstream = upstream.contiguous()
         for rows, logits in _chunks(hidden, head, targets.shape[1]):
             logit_grad = _logit_grad(
@@ -47,8 +48,8 @@ class _Head(torch.autograd.Function):
                 head_grad += of_chunk
             else:
                 torch.mm(logit_grad, head, out=hidden_grad[rows])
-                head_grad.addmm_(logit_grad.T, hidden[rows])
-        return hidden_grad, head_grad, None, None
+                add_gradient(head_grad, logit_grad, hidden[rows])
+        return hidden_grad, None if is_summed else head_grad, None, None
 
 
 def _chunks(hidden: Tensor, head: Tensor, cells: int) -> Iterator[tuple[slice, Tensor]]:

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from runtime.devices import fused
 from runtime.families.backbone import Backbone, rms_norm
-from runtime.products import linear, suits_onednn
+from runtime.products import linear
 from runtime.training.attention import TreeAttention
 from runtime.training.experts import Experts
 
@@ -46,7 +46,7 @@ class _Adaptable:
 
     def _forward_impl(self, input: Tensor, weight: Tensor, **options: Any) -> Any:
         weight = self.adapted() if self.adapted else weight
-        if suits_onednn(weight) and parallel_state.get_tensor_model_parallel_world_size() == 1:
+        if parallel_state.get_tensor_model_parallel_world_size() == 1:
             return linear(input, weight)
         return super()._forward_impl(input, weight, **options)  # type: ignore[misc]
 

@@ -1,6 +1,5 @@
 """One rank's share of a family's backbone, as a megatron-core model."""
 
-import math
 from functools import partial
 from typing import Any
 
@@ -15,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from runtime.families.backbone import Backbone, Rotary
 from runtime.families.base import Family
-from runtime.training.attention import BLOCK, TreeLayout
+from runtime.training.attention import TreeLayout
 from runtime.training.cpu import passing_for_cuda
 from runtime.training.head import cell_logprobs
 from runtime.training.layers import stack_spec
@@ -97,17 +96,23 @@ class PolicyModel(HybridModel):  # type: ignore[misc]
         self._cell_offsets = torch.arange(family.cells, device=device) * family.choices
         self._row_group = parallel_state.get_tensor_and_context_parallel_group()
 
+    @property
+    def head_weight(self) -> Tensor:
+        tied = self.share_embeddings_and_output_weights
+        head: Tensor = (
+            self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
+        )
+        return head
+
     def forward(self, pack: Pack[Any], temperature: float) -> Tensor:
         """The last stage returns each step's log-probability: the fp32 sum of its trained cells."""
         tokens = len(pack.positions)
-        # FlexAttention's tables are in whole blocks, and one block would be a shape of its own.
-        block, least = (BLOCK, 2 * BLOCK) if self._device.type == "cuda" else (1, 1)
-        length = max(tokens, least)
-        padding = length + -length % math.lcm(block, self._row_group.size()) - tokens
-        ends = np.append(pack.ends, tokens + 1 + np.arange(padding))
+        # Matrix products are fastest on whole blocks, and one token would be compiled apart.
+        padding = -tokens % ((64 if self._device.type == "cuda" else 1) * self._row_group.size())
+        ends = np.append(pack.ends, np.full(padding, tokens + padding))
         rotary = self._rotary(self._upload(np.pad(pack.positions, (0, padding))))
         sizes = [*pack.tree_sizes, *([padding] if padding else [])]
-        layout = TreeLayout(self._upload(ends).int(), sizes, *rotary)
+        layout = TreeLayout(ends, sizes, *rotary)
         hidden: Tensor = self.decoder(
             self._embed(pack, padding) if self.pre_process else None, layout
         )
@@ -125,8 +130,7 @@ class PolicyModel(HybridModel):  # type: ignore[misc]
 
     def _score(self, hidden: Tensor, pack: Pack[Any], temperature: float) -> Tensor:
         """Each rank scores the steps that its own tokens predict, with the whole, unpadded head."""
-        tied = self.share_embeddings_and_output_weights
-        head = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
+        head = self.head_weight
         if self.tp_group.size() > 1:
             head = tensor_parallel.gather_from_sequence_parallel_region(head)[: self._actions]
         owners, places = np.divmod(pack.predictors, len(hidden))

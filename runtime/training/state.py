@@ -57,6 +57,13 @@ def load_state(optimizer: Any, parts: Sequence[Part], folder: Path) -> None:
         parameter.view(-1)[start : start + len(master)] = master
 
 
+def move_state(optimizer: Any, device: torch.device) -> None:
+    """In fp32 there are no weights besides the model's, and those stay."""
+    for parameter, _, master, state in _ranges(optimizer):
+        for tensor in (*state.values(), *([master] if master.dtype != parameter.dtype else [])):
+            tensor.data = tensor.data.to(device, non_blocking=True)
+
+
 def _ranges(optimizer: Any) -> Iterator[tuple[Tensor, int, Tensor, dict[str, Tensor]]]:
     """For each parameter that this rank updates: where its range starts, and that range's state."""
     for shard in optimizer.chained_optimizers:

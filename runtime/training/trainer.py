@@ -28,7 +28,7 @@ from runtime.training.lora import Lora
 from runtime.training.model import PolicyModel
 from runtime.training.packing import Branch, Pack, Tree, distribute, pack_trees
 from runtime.training.shards import Shards
-from runtime.training.state import load_state, save_state
+from runtime.training.state import load_state, move_state, save_state
 from runtime.training.stored import DTYPE_FILE
 
 
@@ -169,6 +169,15 @@ class Trainer:
 
     def end_step(self) -> None:
         self._scheduler.step(1)
+
+    def leave(self) -> None:
+        """Adam's state goes to the host, and the gradient, which is zero, is freed."""
+        move_state(self._optimizer, torch.device("cpu"))
+        self._parallel.offload_grad_buffers()
+
+    def arrive(self) -> None:
+        move_state(self._optimizer, self.spec.device)
+        self._parallel.restore_grad_buffers()
 
     def gather[T](self, value: T) -> list[T]:
         """Returns, on every rank, a value for each share of the batch: its last stage's."""

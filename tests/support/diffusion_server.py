@@ -1,4 +1,4 @@
-"""A tiny sglang-diffusion server: `python -m tests.support.diffusion_server FOLDER PORT`.
+"""A tiny sglang-diffusion server, which takes the real one's arguments.
 
 Its schemas, tensor encoding, unpickler, noisy steps and H3 rename table are sglang's own.
 The routes follow sglang's source, which cannot be imported without a GPU stack.
@@ -6,8 +6,10 @@ The routes follow sglang's source, which cannot be imported without a GPU stack.
 
 import ast
 import copy
+import os
 import re
 import sys
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,7 +20,6 @@ from runtime.config.flow import FlowSettings
 from runtime.families.flow import load_flow_family
 from runtime.families.flow.loading import stored_model
 from tests.support import diffusion_oracle as sglang
-from tests.support.servers import KEY
 
 _ROUTES = "sglang.multimodal_gen.runtime.entrypoints.post_training"
 schemas, encoding = sglang.load(f"{_ROUTES}.io_struct"), sglang.load(f"{_ROUTES}.utils")
@@ -69,7 +70,7 @@ class Server:
         self.model = self.base
 
     async def update(self, request):
-        if request.headers.get("Authorization") != f"Bearer {KEY}":
+        if request.headers.get("Authorization") != f"Bearer {os.environ['SGLANG_ADMIN_API_KEY']}":
             return web.json_response({"error": "Unauthorized"}, status=401)
         body = schemas.UpdateWeightFromTensorReqInput(**await request.json())
         assert (body.weight_update_mode, body.target_modules) == ("lora_merge", ["transformer"])
@@ -82,7 +83,7 @@ class Server:
             counts[is_unknown := weight is None or layer == self.faults.get("lacks")] += 1
             if not is_unknown:
                 a, b = sent[f"{layer}.lora_A.weight"], sent[f"{layer}.lora_B.weight"]
-                weight += (body.lora_alpha or len(a)) / len(a) * b @ a
+                weight += (body.lora_alpha or len(a)) / len(a) * b.cpu().float() @ a.cpu().float()
         message = (
             "Updated {} LoRA layers in transformer from IPC tensors (skipped {} unknown layers)."
         )
@@ -202,7 +203,10 @@ class Server:
 
 
 if __name__ == "__main__":
-    server, app = Server(Path(sys.argv[1])), web.Application(client_max_size=2**30)
+    given = {a: b for a, b in pairwise(sys.argv) if a.startswith("--")}
+    source = sglang.ORACLES / "sglang/multimodal_gen/runtime/server_args/server_args.py"
+    assert all(f'"{flag}",' in source.read_text() for flag in given)
+    server, app = Server(Path(given["--model-path"])), web.Application(client_max_size=2**30)
 
     async def health(_):
         return web.json_response({})
@@ -211,4 +215,4 @@ if __name__ == "__main__":
     app.router.add_post("/rollout/generate", server.generate)
     app.router.add_post("/update_weights_from_tensor", server.update)
     app.router.add_post("/test", server.steer)
-    web.run_app(app, host="127.0.0.1", port=int(sys.argv[2]), print=None)
+    web.run_app(app, host="127.0.0.1", port=int(given["--port"]), print=None)

@@ -47,13 +47,16 @@ def tensors_of(folder):
     return {weight.name: source(weight) for weight in family.weights}
 
 
-def new_engine(folder, samples=16, tokens=2000, deterministic=False, dtype="float32"):
+def new_engine(
+    folder, samples=16, tokens=4096, deterministic=False, dtype="float32", turns=False, **settings
+):
     """The engine has no weights, and renders nothing: tiny checkpoints have no codec."""
     family = load_family(str(folder))
     if family.makes == "audio":
         family.renderer = lambda *_, **__: lambda clips: [Output()] * len(clips)
     model = ModelSettings(path=str(folder), dtype=dtype)
-    spec = EngineSpec(model, EngineSettings(), DEVICE.type, deterministic, samples, tokens)
+    engine = EngineSettings(**settings)
+    spec = EngineSpec(model, engine, DEVICE.type, deterministic, samples, tokens, takes_turns=turns)
     return EmbeddedEngine(family, spec)
 
 

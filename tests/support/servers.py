@@ -15,10 +15,10 @@ KEY = "canary-5f1c0de2b7a94e63"
 ROOT = Path(__file__).parents[2]
 
 
-def write_interpreter(folder):
-    """An environment's `python` in which both servers are the tiny one."""
+def write_interpreter(folder, server="server"):
+    """An environment's `python` in which every server is the tiny one."""
     file = folder / "python"
-    command = f'exec "{sys.executable}" -m tests.support.server "$@"'
+    command = f'exec "{sys.executable}" -m tests.support.{server} "$@"'
     file.write_text(f'#!/bin/sh\ncd "{ROOT}"\nOMP_NUM_THREADS=1 {command}\n')
     file.chmod(0o755)
     return file

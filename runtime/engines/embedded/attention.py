@@ -1,4 +1,4 @@
-"""Attention over a flat KV cache, in which a group's prompt is stored and read once.
+"""Attention over a paged KV cache, in which a group's prompt is stored and read once.
 
 Each query row attends to two spans of the cache: its group's prompt, and its own tokens so far.
 Neighbouring rows whose span starts at the same slot form a tile, which reads that span once. The
@@ -8,15 +8,18 @@ cache after a refit are all this one operation.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-Attend = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
-"""From queries [rows, heads, dim] and the cache's keys and values [slots, kv_heads, dim] to each
-span's output [rows, 2, heads, dim] and log-sum-exp [rows, 2, heads]."""
+from runtime.config.engine import PAGE
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""From queries [rows, heads, dim] and the cache's keys and values [tokens, kv_heads, dim] to
+[rows, heads * dim]."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,12 @@ class Spans:
     tiles: Tensor
     """[tiles, 3]: which span, the first row, and how many rows (0 for padding)."""
     tile_rows: int
+    pages: Tensor
+    """Where in the cache each page of slots is."""
+
+
+def in_cache(pages: Tensor, slots: Tensor) -> Tensor:
+    return pages[slots // PAGE].long() * PAGE + slots % PAGE
 
 
 def find_tiles(starts: NDArray[np.int64], tile_rows: int) -> NDArray[np.int64]:
@@ -42,25 +51,18 @@ def find_tiles(starts: NDArray[np.int64], tile_rows: int) -> NDArray[np.int64]:
     return np.concatenate(tiles, axis=1).T
 
 
-def merge(outputs: Tensor, log_sums: Tensor) -> Tensor:
-    """Joins the two spans' results into [rows, heads * dim]."""
-    shared = torch.sigmoid(log_sums[:, 0] - log_sums[:, 1])[..., None]
-    return torch.lerp(outputs[:, 1], outputs[:, 0], shared).flatten(1)
-
-
 def attention(spans: Spans) -> Attend:
     """Prepares what every layer shares."""
     if spans.starts.is_cuda:
         from runtime.engines.embedded.kernel import attend_tiles
 
-        return lambda queries, keys, values: attend_tiles(
-            queries, keys, values, spans.starts, spans.lengths, spans.tiles, spans.tile_rows
-        )
+        return partial(attend_tiles, spans)
     parts = [_GatheredSpan(spans, span) for span in range(2)]
 
-    def attend(queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        outputs, log_sums = zip(*(part(queries, keys, values) for part in parts), strict=True)
-        return torch.stack(outputs, dim=1), torch.stack(log_sums, dim=1)
+    def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        (shared, of_shared), (own, of_own) = (part(queries, keys, values) for part in parts)
+        merged = torch.lerp(own, shared, torch.sigmoid(of_shared - of_own)[..., None])
+        return merged.flatten(1).to(queries.dtype)
 
     return attend
 
@@ -77,7 +79,8 @@ class _GatheredSpan:
         lengths = spans.lengths[self._rows, span]
         offsets = torch.arange(max(int(lengths.max()), 1))
         hidden = offsets >= lengths[..., None]
-        self._slots = spans.starts[first, span, None] + offsets * ~hidden.all(dim=1)
+        slots = spans.starts[first, span, None] + offsets * ~hidden.all(dim=1)
+        self._slots = in_cache(spans.pages, slots)
         self._bias = (hidden * _NEVER)[:, None, :, None]
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,15 +1,16 @@
 """The samples being decoded, as tensors that stay on the device between steps."""
 
-from enum import IntEnum
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from runtime.config.engine import PAGE
+from runtime.devices import fused
 from runtime.engines.embedded.attention import Spans, find_tiles
 from runtime.engines.embedded.decoder import Decoder
 from runtime.engines.embedded.sampling import draw
+from runtime.engines.embedded.slots import count_within
 from runtime.families.base import Family
 from runtime.trajectory import PLACEHOLDER, Floats, Ids, Mask, Prompt
 
@@ -17,7 +18,7 @@ Table = NDArray[np.int64]
 """A row of `Column`s for each sample."""
 
 
-class Column(IntEnum):
+class Column:
     PROMPT_START = 0
     START = 1
     PROMPT_LENGTH = 2
@@ -29,27 +30,37 @@ class Column(IntEnum):
     MAY_STOP = 7
     TEMPERATURE = 8
     """The bits of a float64."""
+    COUNT = 9
 
 
-class State(IntEnum):
+class State:
     PADDING = 0
     RUNNING = 1
     FINISHED = 2
     TRUNCATED = 3
 
 
-_STARTS = slice(Column.PROMPT_START, Column.START + 1)
-_LENGTHS = slice(Column.PROMPT_LENGTH, Column.STEPS + 1)
+STARTS = slice(Column.PROMPT_START, Column.START + 1)
+LENGTHS = slice(Column.PROMPT_LENGTH, Column.STEPS + 1)
 _PROGRESS = slice(Column.STEPS, Column.STATE + 1)
 _PREFILL_ROWS = {"cpu": 2048, "cuda": 8192}
 
 
 class Batch:
     def __init__(
-        self, family: Family, rows: int, slots: int, device: torch.device, dtype: torch.dtype
+        self,
+        family: Family,
+        rows: int,
+        slots: int,
+        cached: int,
+        device: torch.device,
+        dtype: torch.dtype,
     ) -> None:
-        self.decoder = Decoder(family, slots, device, dtype)
+        """Of the `slots`, only `cached` can have keys and values at a time."""
+        self.decoder = Decoder(family, PAGE + cached, device, dtype)
         self._family, self._device = family, device
+        slots += PAGE
+        self._pages = torch.zeros(slots // PAGE, dtype=torch.int32, device=device)
         self._tokens = torch.zeros(slots, dtype=torch.long, device=device)
         self._actions = torch.zeros((slots, family.cells), dtype=torch.long, device=device)
         self._sampled = torch.zeros((slots, family.cells), dtype=torch.bool, device=device)
@@ -61,21 +72,36 @@ class Batch:
         self._decode_tile = max(1, min(8, 64 // ratio)) if on_gpu else 64
         self._prefill_tile = max(1, 64 // ratio) if on_gpu else 256
         self._sizes = _graph_sizes(rows) if on_gpu else list(range(1, rows + 1))
-        self._table = self._upload(np.zeros((self._sizes[-1], len(Column)), np.int64))
+        self._table = self._upload(np.zeros((self._sizes[-1], Column.COUNT), np.int64))
         self._tiles = self._upload(np.zeros((2 * self._sizes[-1], 3), np.int64))
         self._count = self._size = 0
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
-        if on_gpu:
-            self._capture_graphs()
+        self._is_here = False
 
-    def write_prompt(self, start: int, prompt: Prompt, uniforms: NDArray[np.float64]) -> None:
-        """Stores a prompt, and right after it the random streams of its samples."""
-        middle = start + len(prompt.tokens)
-        self._tokens[start:middle] = torch.tensor(prompt.tokens)
+    def arrive(self) -> None:
+        if not self._is_here:
+            self.decoder.arrive()
+            if self._device.type == "cuda":
+                self._capture_graphs()
+        self._is_here = True
+
+    def leave(self) -> None:
+        """The graphs go too, since they point into what is freed."""
+        self._graphs, self._is_here = {}, False
+        self.decoder.leave()
+        torch.cuda.empty_cache()
+
+    def set_pages(self, table: NDArray[np.int32]) -> None:
+        self._pages[:] = torch.from_numpy(table)
+
+    def write_prompt(self, start: int, prompt: Prompt) -> None:
+        self._tokens[start : start + len(prompt.tokens)] = torch.tensor(prompt.tokens)
         if prompt.codes is not None:
             slots = start + np.flatnonzero(prompt.tokens == PLACEHOLDER)
             self._actions[self._upload(slots)] = self._upload(prompt.codes).long()
-        self._uniforms[middle : middle + len(uniforms)] = torch.from_numpy(uniforms)
+
+    def write_streams(self, start: int, uniforms: NDArray[np.float64]) -> None:
+        self._uniforms[start : start + len(uniforms)] = torch.from_numpy(uniforms)
 
     def begin(self, table: Table) -> Table:
         """Computes each new prompt once, and samples the first step of all of its rows."""
@@ -87,7 +113,7 @@ class Batch:
     def recompute(self, table: Table) -> None:
         """Rebuilds the cache of unfinished samples under the current weights."""
         self._cache_prompts(table)
-        self._prefill(table[:, _STARTS], table[:, _LENGTHS] - np.array([0, 1]), are_prompts=False)
+        self._prefill(table[:, STARTS], table[:, LENGTHS] - np.array([0, 1]), are_prompts=False)
 
     def load(self, table: Table) -> None:
         """Makes `table` the rows that `decode` advances."""
@@ -95,7 +121,7 @@ class Batch:
         self._size = next(size for size in self._sizes if size >= len(table))
         padded = np.tile(_PADDING, (self._size, 1))
         padded[: len(table)] = table
-        tiles = find_tiles(padded[:, _STARTS], self._decode_tile)
+        tiles = find_tiles(padded[:, STARTS], self._decode_tile)
         self._table[: self._size] = torch.from_numpy(padded)
         self._tiles.zero_()[: len(tiles)] = torch.from_numpy(tiles)
 
@@ -111,7 +137,7 @@ class Batch:
     def read(self, table: Table) -> list[tuple[Ids, Mask, Floats]]:
         """Returns each row's actions, mask and log-probabilities."""
         steps = table[:, Column.STEPS]
-        slots = self._upload(np.repeat(table[:, Column.START], steps) + _count_within(steps))
+        slots = self._upload(np.repeat(table[:, Column.START], steps) + count_within(steps))
         actions, sampled, logprobs = (
             np.split(store[slots].to("cpu", dtype).numpy(), steps.cumsum()[:-1])
             for store, dtype in (
@@ -124,24 +150,21 @@ class Batch:
 
     def _step(self) -> None:
         rows = self._table[: self._size]
-        starts, lengths = rows[:, _STARTS].contiguous(), rows[:, _LENGTHS].contiguous()
-        spans = Spans(starts, lengths, self._tiles[: 2 * self._size], self._decode_tile)
-        inputs = self.decoder.embed_actions(self._actions[starts[:, 1] + lengths[:, 1] - 1])
-        self._sample(self.decoder.forward(inputs, spans), rows)
+        starts, lengths, last = _spans_of(rows, self._actions)
+        tiles = self._tiles[: 2 * self._size]
+        spans = Spans(starts, lengths, tiles, self._decode_tile, self._pages)
+        self._sample(self.decoder.forward(self.decoder.embed_actions(last), spans), rows)
 
     def _sample(self, hidden: Tensor, rows: Tensor) -> None:
-        steps, running = rows[:, Column.STEPS], rows[:, Column.STATE] == State.RUNNING
-        slots = (rows[:, Column.START] + steps) * running
-        temperatures = rows[:, Column.TEMPERATURE].view(torch.double).float()
-        drawn, logprobs = draw(self.decoder.logits(hidden), temperatures, self._uniforms[slots])
-        move = self._family.move(steps, drawn, rows[:, Column.MEMORY])
+        slots, temperatures, uniforms = _next_draws(rows, self._uniforms)
+        drawn, logprobs = draw(self.decoder.logits(hidden), temperatures, uniforms)
+        move = self._family.move(rows[:, Column.STEPS], drawn, rows[:, Column.MEMORY])
+        memory = move.memory.contiguous()  # Or it would be a view of `rows`, of another stride.
+        logprob, progress = _progress(rows, logprobs, move.sampled, memory, move.finished)
+        rows[:, _PROGRESS] = progress
         self._actions[slots] = move.actions
         self._sampled[slots] = move.sampled
-        self._logprobs[slots] = logprobs.where(move.sampled, 0).sum(dim=1)
-        state = torch.where(steps + 1 < rows[:, Column.LIMIT], State.RUNNING, State.TRUNCATED)
-        state = state.masked_fill(move.finished & rows[:, Column.MAY_STOP].bool(), State.FINISHED)
-        progress = torch.stack([steps + 1, move.memory, state], dim=1)
-        rows[:, _PROGRESS] = progress.where(running[:, None], rows[:, _PROGRESS])
+        self._logprobs[slots] = logprob
 
     def _cache_prompts(self, table: Table) -> tuple[Tensor, NDArray[np.intp]]:
         starts, first, prompt_of_row = np.unique(
@@ -155,8 +178,8 @@ class Batch:
         """Runs every token of the given own spans, in order. Returns each one's last state."""
         counts = lengths[:, 1]
         starts, lengths = np.repeat(starts, counts, axis=0), np.repeat(lengths, counts, axis=0)
-        is_last = lengths[:, 1] == _count_within(counts) + 1
-        lengths[:, 1] = _count_within(counts) + 1
+        is_last = lengths[:, 1] == count_within(counts) + 1
+        lengths[:, 1] = count_within(counts) + 1
         last_states = []
         size = _PREFILL_ROWS[self._device.type]
         for part in (slice(first, first + size) for first in range(0, len(starts), size)):
@@ -166,6 +189,7 @@ class Batch:
                 self._upload(lengths[part]),
                 self._upload(tiles),
                 self._prefill_tile,
+                self._pages,
             )
             slots = spans.starts[:, 1] + spans.lengths[:, 1] - 1
             inputs = self.decoder.embed_actions(self._actions[slots])
@@ -190,7 +214,37 @@ class Batch:
         return torch.tensor(np.ascontiguousarray(array), device=self._device)
 
 
-_PADDING = np.zeros(len(Column), np.int64)
+@fused(0)
+def _spans_of(rows: Tensor, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """With each row's last action, which is its next input."""
+    last = actions[rows[:, Column.START] + rows[:, Column.STEPS] - 1]
+    return rows[:, STARTS].contiguous(), rows[:, LENGTHS].contiguous(), last
+
+
+@fused(0)
+def _next_draws(rows: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's slot, temperature and random numbers. One that has ended draws into slot 0."""
+    slots = (rows[:, Column.START] + rows[:, Column.STEPS]) * (
+        rows[:, Column.STATE] == State.RUNNING
+    )
+    return slots, rows[:, Column.TEMPERATURE].view(torch.double).float(), uniforms[slots]
+
+
+@fused(0, 1, 2, 3, 4)
+def _progress(
+    rows: Tensor, logprobs: Tensor, sampled: Tensor, memory: Tensor, finished: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Each row's log-probability, and its `_PROGRESS` columns after the step."""
+    steps, running = rows[:, Column.STEPS] + 1, rows[:, Column.STATE] == State.RUNNING
+    state = torch.where(steps < rows[:, Column.LIMIT], State.RUNNING, State.TRUNCATED)
+    state = state.masked_fill(finished & rows[:, Column.MAY_STOP].bool(), State.FINISHED)
+    progress = torch.stack([steps, memory, state], dim=1)
+    return logprobs.where(sampled, 0).sum(dim=1), progress.where(
+        running[:, None], rows[:, _PROGRESS]
+    )
+
+
+_PADDING = np.zeros(Column.COUNT, np.int64)
 _PADDING[[Column.STEPS, Column.TEMPERATURE]] = 1, np.float64(1).view(np.int64)
 
 
@@ -199,8 +253,3 @@ def _graph_sizes(rows: int) -> list[int]:
     while sizes[-1] < rows:
         sizes.append(sizes[-1] + min(sizes[-1], 64))
     return sizes
-
-
-def _count_within(counts: NDArray[np.int64]) -> NDArray[np.int64]:
-    """For counts of 2 and 3, returns 0, 1, 0, 1, 2."""
-    return np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)

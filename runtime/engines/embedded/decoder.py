@@ -1,4 +1,4 @@
-"""The engine's forward pass: fused weights, a flat KV cache and no autograd."""
+"""The engine's forward pass: fused weights, a paged KV cache and no autograd."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from runtime.devices import fused
-from runtime.engines.embedded.attention import Spans, attention, merge
+from runtime.engines.embedded.attention import Spans, attention, in_cache
 from runtime.errors import SettingsError
 from runtime.families.backbone import Backbone, Rotary, rms_norm, rotate
 from runtime.families.base import Family
@@ -29,10 +29,10 @@ def cache_bytes_per_token(backbone: Backbone, dtype: torch.dtype) -> int:
 
 
 class Decoder:
-    """Starts with zero weights. A refit copies into `tensors`, which keeps CUDA graphs valid."""
+    """A refit copies into `tensors`, which keeps CUDA graphs valid. Call `arrive` first."""
 
     def __init__(
-        self, family: Family, slots: int, device: torch.device, dtype: torch.dtype
+        self, family: Family, cached: int, device: torch.device, dtype: torch.dtype
     ) -> None:
         shape = self._backbone = family.backbone
         self._choices = family.choices
@@ -41,34 +41,48 @@ class Decoder:
             _require_grouped_gemm(device, dtype)
             stack, mlp_roles = [shape.experts], [f"expert_{role}" for role in mlp_roles]
 
-        def zeros(*size: int) -> Tensor:
-            return torch.zeros(size, device=device, dtype=dtype)
+        self._held: list[Tensor] = []
+
+        def new(*size: int) -> Tensor:
+            self._held.append(torch.empty(size, device=device, dtype=dtype))
+            return self._held[-1]
 
         def new_layer() -> _Layer:
             sizes = [n * shape.head_dim for n in (shape.heads, shape.kv_heads, shape.kv_heads)]
-            qkv, gate_up = (
-                zeros(sum(sizes), shape.hidden),
-                zeros(*stack, 2 * shape.ffn, shape.hidden),
-            )
-            down = zeros(*stack, shape.hidden, shape.ffn)
+            qkv, gate_up = new(sum(sizes), shape.hidden), new(*stack, 2 * shape.ffn, shape.hidden)
+            down = new(*stack, shape.hidden, shape.ffn)
             weights = dict(zip(("query", "key", "value"), qkv.split(sizes), strict=True))
             weights |= zip(mlp_roles, [*gate_up.chunk(2, dim=-2), down], strict=True)
-            cache = (slots, shape.kv_heads, shape.head_dim)
-            return _Layer(weights | {"qkv": qkv, "gate_up": gate_up}, zeros(*cache), zeros(*cache))
+            cache = (cached, shape.kv_heads, shape.head_dim)
+            return _Layer(weights | {"qkv": qkv, "gate_up": gate_up}, new(*cache), new(*cache))
 
-        self._layers = [new_layer() for _ in range(shape.layers)]
+        self._layers: list[_Layer] = []
         self._outer: dict[str, Tensor] = {}
         self.tensors: dict[str, Tensor] = {}
-        for weight in family.weights:
-            owner = self._outer if weight.layer is None else self._layers[weight.layer].weights
+        for weight in sorted(family.weights, key=lambda w: -1 if w.layer is None else w.layer):
+            if weight.layer == len(self._layers):
+                self.leave()  # So that all of it is never on a GPU that the trainer may be filling.
+                self._layers.append(new_layer())
+            owner = self._outer if weight.layer is None else self._layers[-1].weights
             if weight.role not in owner:
-                owner[weight.role] = zeros(*weight.shape)
+                owner[weight.role] = new(*weight.shape)
             held = owner[weight.role]
             self.tensors[weight.name] = held if weight.expert is None else held[weight.expert]
         for role in ("prompt_embedding", "head"):
             self._outer.setdefault(role, self._outer["action_embedding"])
         self._cell_offsets = torch.arange(family.cells, device=device) * family.choices
         self._rotary = Rotary(shape, device)
+        self.leave()
+
+    def leave(self) -> None:
+        """Frees the weights and the cache. Their tensors and views stay, with no memory."""
+        for tensor in self._held:
+            tensor.untyped_storage().resize_(0)
+
+    def arrive(self) -> None:
+        for tensor in self._held:
+            tensor.untyped_storage().resize_(tensor.nbytes)
+            tensor.zero_()
 
     def embed_prompt(self, tokens: Tensor) -> Tensor:
         return F.embedding(tokens, self._outer["prompt_embedding"])
@@ -79,14 +93,13 @@ class Decoder:
     def forward(self, inputs: Tensor, spans: Spans) -> Tensor:
         """Caches each row's keys and values at the end of its own span; returns hidden states."""
         eps = self._backbone.eps
-        slots = spans.starts[:, 1] + spans.lengths[:, 1] - 1
-        cos, sin = self._rotary(spans.lengths.sum(dim=1) - 1)
+        slots, cos, sin = _places(spans.starts, spans.lengths, spans.pages, self._rotary)
         attend = attention(spans)
         stream, update = inputs.float(), torch.zeros_like(inputs)
         for layer in self._layers:
             stream, queries = _before_attention(stream, update, cos, sin, slots, layer, eps)
-            outputs, log_sums = attend(queries, layer.keys, layer.values)
-            stream, update = _after_attention(stream, outputs, log_sums, layer.weights, eps)
+            attended = attend(queries, layer.keys, layer.values)
+            stream, update = _after_attention(stream, attended, layer.weights, eps)
             if self._backbone.experts:
                 run = partial(run_experts, layer.weights["gate_up"], layer.weights["expert_down"])
                 update = mix(update, layer.weights["router"], self._backbone, run)
@@ -107,6 +120,14 @@ def _require_grouped_gemm(device: torch.device, dtype: torch.dtype) -> None:
             "the embedded engine runs experts only with model.dtype=bfloat16 on GPUs of compute "
             f"capability 9 or 10 (H100, B200), not {dtype} on {torch.cuda.get_device_name(device)}"
         )
+
+
+@fused(0, 1)
+def _places(
+    starts: Tensor, lengths: Tensor, pages: Tensor, rotary: Rotary
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's place in the cache, and its rotation."""
+    return in_cache(pages, starts[:, 1] + lengths[:, 1] - 1), *rotary(lengths.sum(dim=1) - 1)
 
 
 @fused(0, 1, 2, 3, 4)
@@ -132,12 +153,12 @@ def _before_attention(
     return stream, rotate(queries, cos, sin)
 
 
-@fused(0, 1, 2)
+@fused(0, 1)
 def _after_attention(
-    stream: Tensor, outputs: Tensor, log_sums: Tensor, weights: dict[str, Tensor], eps: float
+    stream: Tensor, attended: Tensor, weights: dict[str, Tensor], eps: float
 ) -> tuple[Tensor, Tensor]:
     """Returns the stream and the MLP's output; or, where there are experts, their input."""
-    stream = stream + linear(merge(outputs, log_sums).to(weights["out"].dtype), weights["out"])
+    stream = stream + linear(attended, weights["out"])
     normed = rms_norm(stream, weights["mlp_norm"], eps)
     if "router" in weights:
         return stream, normed

@@ -6,6 +6,7 @@ import psutil
 import torch
 
 from runtime.batching import Batcher
+from runtime.config.engine import whole_pages
 from runtime.devices import claim_device, compute_dtype
 from runtime.engines.base import EngineSpec, Request
 from runtime.engines.embedded.batch import Batch
@@ -24,18 +25,25 @@ class EmbeddedEngine(ThreadedEngine):
         self._dtype = compute_dtype(spec.model, spec.device)
         render = family.renderer(self._device, random_weights=spec.model.random_weights)
         self._render = Batcher(render, 1 if spec.deterministic else _RENDER_BATCH)
-        affordable = self._memory() // 4 // cache_bytes_per_token(family.backbone, self._dtype)
-        slots = 1 + (spec.settings.cache_tokens or min(spec.tokens, affordable))
-        batch = Batch(family, spec.samples, slots, self._device, self._dtype)
-        scheduler = Scheduler(batch, spec.samples, slots, family.cells, alone=spec.deterministic)
-        super().__init__(scheduler, batch.decoder.tensors, self._device, self._dtype, spec.refit)
+        cached = cached_tokens(family, spec, self._device, self._dtype)
+        # Groups whose samples have mostly ended keep their slots, while others join.
+        slots = 2 * max(cached, whole_pages(spec.tokens))
+        batch = Batch(family, spec.samples, slots, cached, self._device, self._dtype)
+        scheduler = Scheduler(
+            batch, spec.samples, slots, cached, family.cells, alone=spec.deterministic
+        )
+        super().__init__(scheduler, batch.decoder.tensors, self._device, self._dtype, spec, batch)
 
     async def generate(self, request: Request) -> list[Trajectory]:
         samples = await super().generate(request)
         outputs = await self._render([sample.actions for sample in samples])
         return [dataclasses.replace(s, output=o) for s, o in zip(samples, outputs, strict=True)]
 
-    def _memory(self) -> int:
-        if self._device.type == "cuda":
-            return torch.cuda.mem_get_info(self._device)[1]
-        return psutil.virtual_memory().total
+
+def cached_tokens(
+    family: Family, spec: EngineSpec, device: torch.device, dtype: torch.dtype
+) -> int:
+    on_gpu = device.type == "cuda"
+    memory = torch.cuda.mem_get_info(device)[1] if on_gpu else psutil.virtual_memory().total
+    affordable = memory // 4 // cache_bytes_per_token(family.backbone, dtype)
+    return whole_pages(spec.settings.cache_tokens or min(spec.tokens, affordable))

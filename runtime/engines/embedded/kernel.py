@@ -1,9 +1,21 @@
-"""The GPU kernel of `attention`: a program for each tile and KV head, both spans in one launch."""
+"""The GPU kernels of `attention`.
+
+A program takes one KV head of one tile. Where rows are too few to fill the GPU, it takes only a
+part of the tile's span. A second kernel merges all parts of both spans.
+"""
+
+import math
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from runtime.config.engine import PAGE
+from runtime.engines.embedded.attention import Spans
+
+_PROGRAMS, _MOST_PARTS = 1024, 8
+_LAUNCH = {"num_warps": 4, "num_stages": 3}
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -14,6 +26,7 @@ def _attend(
     starts: tl.tensor,
     lengths: tl.tensor,
     tiles: tl.tensor,
+    pages: tl.tensor,
     outputs: tl.tensor,
     log_sums: tl.tensor,
     SCALE: tl.constexpr,
@@ -23,6 +36,7 @@ def _attend(
     LANES: tl.constexpr,
     SLOTS: tl.constexpr,
     WIDTH: tl.constexpr,
+    PAGE: tl.constexpr,
 ) -> None:
     tile, kv_head = tiles + tl.program_id(0) // KV_HEADS * 3, tl.program_id(0) % KV_HEADS
     span, first, count = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
@@ -36,14 +50,17 @@ def _attend(
     query = tl.load(queries + query_at, mask=inside, other=0.0)
     length = tl.load(lengths + row * 2 + span, mask=used, other=0).to(tl.int32)
     longest = tl.max(length)
-    base = (tl.load(starts + first * 2 + span) * KV_HEADS + kv_head) * DIM
+    own_pages = pages + tl.load(starts + first * 2 + span) // PAGE
+    part, parts = tl.program_id(1), tl.num_programs(1)
 
+    within = tl.arange(0, SLOTS)[:, None] * (KV_HEADS * DIM) + column
     peak = tl.full([LANES], -1e30, tl.float32)
     total = tl.zeros([LANES], tl.float32)
     output = tl.zeros([LANES, WIDTH], tl.float32)
-    for begin in range(0, longest, SLOTS):
+    for begin in range(part * SLOTS, longest, parts * SLOTS):
         slot = begin + tl.arange(0, SLOTS)
-        at = base + slot[:, None] * (KV_HEADS * DIM) + column
+        token = tl.load(own_pages + begin // PAGE).to(tl.int64) * PAGE + begin % PAGE
+        at = (token * KV_HEADS + kv_head) * DIM + within
         present = (slot < longest)[:, None] & (column < DIM)
         key = tl.load(keys + at, mask=present, other=0.0)
         value = tl.load(values + at, mask=present, other=0.0)
@@ -58,41 +75,56 @@ def _attend(
         peak = new_peak
 
     total = tl.maximum(total, 1e-30)
-    result_at = (row * 2 + span) * KV_HEADS * RATIO + head
+    result_at = ((row * KV_HEADS * RATIO + head) * 2 + span) * parts + part
     tl.store(outputs + result_at[:, None] * DIM + column, output / total[:, None], mask=inside)
     tl.store(log_sums + result_at, peak + tl.log(total), mask=used)
 
 
-def attend_tiles(
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    starts: Tensor,
-    lengths: Tensor,
-    tiles: Tensor,
-    tile_rows: int,
-) -> tuple[Tensor, Tensor]:
+@triton.jit  # type: ignore[untyped-decorator]
+def _merge(
+    outputs: tl.tensor,
+    log_sums: tl.tensor,
+    merged: tl.tensor,
+    HEADS: tl.constexpr,
+    PARTS: tl.constexpr,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    head, column = tl.program_id(0) * HEADS + tl.arange(0, HEADS), tl.arange(0, WIDTH)
+    part = head[:, None] * PARTS + tl.arange(0, PARTS)
+    log_sum = tl.load(log_sums + part)
+    weights = tl.exp(log_sum - tl.max(log_sum, 1)[:, None])
+    output = tl.load(outputs + part[:, :, None] * DIM + column, mask=column < DIM)
+    output = tl.sum(output * weights[:, :, None], 1) / tl.sum(weights, 1)[:, None]
+    tl.store(merged + head[:, None] * DIM + column, output, mask=column < DIM)
+
+
+def attend_tiles(spans: Spans, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     rows, heads, dim = queries.shape
-    kv_heads = keys.shape[1]
-    outputs = queries.new_empty((rows, 2, heads, dim), dtype=torch.float32)
-    log_sums = queries.new_empty((rows, 2, heads), dtype=torch.float32)
-    _attend[(len(tiles) * kv_heads,)](
+    kv_heads, width = keys.shape[1], max(16, triton.next_power_of_2(dim))
+    parts = min(triton.next_power_of_2(-(-_PROGRAMS // (rows * kv_heads))), _MOST_PARTS)
+    outputs = queries.new_empty((rows, heads, 2 * parts, dim), dtype=torch.float32)
+    log_sums = queries.new_empty((rows, heads, 2 * parts), dtype=torch.float32)
+    _attend[(len(spans.tiles) * kv_heads, parts)](
         queries.contiguous(),
         keys,
         values,
-        starts.contiguous(),
-        lengths.contiguous(),
-        tiles.contiguous(),
+        spans.starts.contiguous(),
+        spans.lengths.contiguous(),
+        spans.tiles.contiguous(),
+        spans.pages,
         outputs,
         log_sums,
         SCALE=dim**-0.5,
         KV_HEADS=kv_heads,
         RATIO=heads // kv_heads,
         DIM=dim,
-        LANES=max(16, triton.next_power_of_2(tile_rows * heads // kv_heads)),
+        LANES=max(16, triton.next_power_of_2(spans.tile_rows * heads // kv_heads)),
         SLOTS=128 // keys.element_size(),
-        WIDTH=max(16, triton.next_power_of_2(dim)),
-        num_warps=4,
-        num_stages=2,
+        WIDTH=width,
+        PAGE=PAGE,
+        **_LAUNCH,
     )
-    return outputs, log_sums
+    merged, together = queries.new_empty((rows, heads * dim)), math.gcd(heads, 4)
+    _merge[(rows * heads // together,)](outputs, log_sums, merged, together, 2 * parts, dim, width)
+    return merged

@@ -17,6 +17,7 @@ def random_stream(seed: int, steps: int, cells: int) -> NDArray[np.float64]:
     return np.random.default_rng(seed).random((steps, cells, 2))
 
 
+@fused(0, 1, 2)
 def draw(logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
     """Returns a choice and its log-probability for each cell of [rows, cells, choices] logits.
 
@@ -24,7 +25,8 @@ def draw(logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> tuple[Tensor
     logits are read once, and rare choices keep the probability that one long fp32 sum would lose.
     """
     scales = 1 / temperatures.clamp(min=_GREEDY)[:, None, None]
-    block_sums = _block_log_sums(logits, scales)
+    padded = F.pad(logits * scales, (0, -logits.shape[-1] % _BLOCK), value=-torch.inf)
+    block_sums = torch.unflatten(padded, -1, (-1, _BLOCK)).logsumexp(dim=-1)
     columns = _invert(block_sums, uniforms[..., :1]) * _BLOCK
     columns = columns + torch.arange(_BLOCK, device=logits.device)
     last = logits.shape[-1] - 1
@@ -32,12 +34,6 @@ def draw(logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> tuple[Tensor
     place = _invert(block, uniforms[..., 1:])
     logprobs = block.gather(-1, place)[..., 0] - block_sums.logsumexp(dim=-1)
     return columns.gather(-1, place)[..., 0].clamp(max=last), logprobs.clamp(max=0)
-
-
-@fused(0, 1)
-def _block_log_sums(logits: Tensor, scales: Tensor) -> Tensor:
-    padded = F.pad(logits * scales, (0, -logits.shape[-1] % _BLOCK), value=-torch.inf)
-    return torch.unflatten(padded, -1, (-1, _BLOCK)).logsumexp(dim=-1)
 
 
 def _invert(logits: Tensor, uniforms: Tensor) -> Tensor:

@@ -1,13 +1,24 @@
-"""Hands out runs of KV cache slots."""
+"""The KV cache as virtual memory.
+
+A group takes a run of slots for its longest possible length, which costs almost nothing. Only the
+slots that it comes to use are backed by pages of the cache.
+"""
 
 import bisect
 
+import numpy as np
+from numpy.typing import NDArray
+
+from runtime.config.engine import PAGE
+
+Counts = NDArray[np.int64]
+
 
 class Slots:
-    """First fit. Slot 0 is never handed out: rows that have ended or only pad write there."""
+    """First fit. The first page is never handed out: rows that only pad write there."""
 
     def __init__(self, count: int) -> None:
-        self._free = [(1, count)]
+        self._free = [(PAGE, PAGE + count)]
 
     def take(self, count: int) -> int | None:
         for index, (start, end) in enumerate(self._free):
@@ -26,3 +37,37 @@ class Slots:
             end = self._free[high][1]
             high += 1
         self._free[low:high] = [(start, end)]
+
+
+class Pages:
+    """Takes spans as their first slots, which begin a page, and their lengths."""
+
+    def __init__(self, slots: int, cached: int) -> None:
+        self.table = np.zeros(1 + slots // PAGE, np.int32)
+        """Where in the cache each page of slots is, or 0."""
+        self._free = list(range(1, 1 + cached // PAGE))
+
+    def can_back(self, starts: Counts, lengths: Counts, more: int = 0) -> bool:
+        """Whether there are pages for these spans, and for `more` slots besides."""
+        return len(self._unbacked(starts, lengths)) + more // PAGE <= len(self._free)
+
+    def back(self, starts: Counts, lengths: Counts) -> bool:
+        """Returns whether the table changed."""
+        unbacked = self._unbacked(starts, lengths)
+        self.table[unbacked] = [self._free.pop() for _ in unbacked]
+        return bool(len(unbacked))
+
+    def release(self, start: int, length: int) -> None:
+        held = self.table[start // PAGE : -(-(start + length) // PAGE)]
+        self._free += held[held > 0].tolist()
+        held[:] = 0
+
+    def _unbacked(self, starts: Counts, lengths: Counts) -> Counts:
+        counts = -(-lengths.ravel() // PAGE)
+        pages = np.repeat(starts.ravel() // PAGE, counts) + count_within(counts)
+        return np.unique(pages[self.table[pages] == 0])
+
+
+def count_within(counts: Counts) -> Counts:
+    """For counts of 2 and 3, returns 0, 1, 0, 1, 2."""
+    return np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)

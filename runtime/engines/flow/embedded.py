@@ -14,5 +14,5 @@ class FlowEngine(ThreadedEngine):
     def __init__(self, flow: FlowSpec, spec: EngineSpec) -> None:
         sampler = GroupSampler(flow)
         adapter = adapter_of(sampler.denoiser.model)
-        queue = GroupQueue(sampler.sample, sampler.denoiser.leave)
-        super().__init__(queue, adapter, flow.device, flow.dtype, spec.refit)
+        queue = GroupQueue(sampler.sample)
+        super().__init__(queue, adapter, flow.device, flow.dtype, spec, sampler.denoiser)

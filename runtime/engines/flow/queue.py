@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable, Generator
-from contextlib import suppress
 
 import torch
 
@@ -17,12 +16,9 @@ type Paced[T] = Generator[None, None, T]
 
 class GroupQueue:
     def __init__(
-        self,
-        sample: Callable[[Request, Callable[[], Version]], Paced[list[Trajectory]]],
-        rest: Callable[[], None] = lambda: None,
+        self, sample: Callable[[Request, Callable[[], Version]], Paced[list[Trajectory]]]
     ) -> None:
-        """When the queue runs empty, `rest` is called before the last group is handed over."""
-        self._sample, self._rest = sample, rest
+        self._sample = sample
         self._jobs: deque[tuple[Job, Paced[list[Trajectory]]]] = deque()
 
     @property
@@ -51,13 +47,9 @@ class GroupQueue:
             raise EngineError(
                 "the engine ran out of GPU memory. Lower flow.batch, or the picture's size."
             ) from None
-        if len(self._jobs) == 1:
-            self._rest()
         self._jobs.popleft()
         job.settle()
 
     def fail(self, error: BaseException) -> None:
-        with suppress(RuntimeError):  # After a CUDA fault, every call to the device fails too.
-            self._rest()
         while self._jobs:
             self._jobs.popleft()[0].settle(error)

@@ -1,4 +1,4 @@
-"""An attached sglang-diffusion server, behind the `Engine` interface.
+"""An sglang-diffusion server, behind the `Engine` interface.
 
 The replica holds a verified copy of the adapter, and hands it to the server whole. One thread makes
 one call at a time. So a refit never overlaps a sample, which matters because the server knows of no
@@ -12,8 +12,9 @@ import dataclasses
 import pickle
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import numpy as np
@@ -24,11 +25,13 @@ from runtime.engines.base import EngineSpec, Request
 from runtime.engines.flow.queue import GroupQueue, Paced
 from runtime.engines.flow.replies import evaluation_of, trajectory_of, unpack
 from runtime.engines.flow.sampling import draw_window
+from runtime.engines.server.process import ServerProcess
 from runtime.engines.threaded import ThreadedEngine
 from runtime.errors import EngineError, RefitError, ReplicaLostError, TrajectoryError
 from runtime.families.flow import loading
 from runtime.families.flow.denoiser import FlowSpec
 from runtime.http_client import Client, Reply, UnreachableError
+from runtime.refit.protocol import Descriptor
 from runtime.trajectory import Floats, Trajectory, Version
 
 _FIRST_CONTACT_SECONDS, _POLL_SECONDS = 3, 0.25
@@ -37,9 +40,19 @@ _APPLIED = re.compile(r"Updated (\d+) LoRA layers .* \(skipped (\d+) unknown lay
 
 class DiffusionServerEngine(ThreadedEngine):
     def __init__(self, flow: FlowSpec, spec: EngineSpec) -> None:
-        server = _Server(flow, spec)
-        cpu = torch.device("cpu")
-        super().__init__(_Queue(server), server.adapter, cpu, flow.dtype, spec.refit)
+        self._server = server = _Server(flow, spec)
+        super().__init__(_Queue(server), server.adapter, server.device, flow.dtype, spec)
+
+    async def describe(self) -> Descriptor:
+        """A server that is ours has `refit.start_timeout` to start in."""
+        if self._server.process and not self._server.has_adapter:
+            await self._in_turn(self._server.wait_until_up)
+        return await super().describe()
+
+    async def close(self) -> None:
+        if self._server.process:
+            self._server.process.stop()
+        await super().close()
 
 
 class _Queue(GroupQueue):
@@ -60,20 +73,38 @@ class _Queue(GroupQueue):
 class _Server:
     def __init__(self, flow: FlowSpec, spec: EngineSpec) -> None:
         self._family, self._flow, self._lora, self._spec = flow.family, flow.flow, flow.lora, spec
-        self._client = Client(spec.settings.urls[spec.replica], spec.admin_key)
+        settings = spec.settings
+        self.process = None if settings.is_attached else ServerProcess(spec, flow.family.folder)
+        # Only a server that we launched on one GPU is known to be able to map this one's memory.
+        self.device = flow.device if self.process and settings.gpus < 2 else torch.device("cpu")
         factors = loading.empty_adapter(flow.family.folder, flow.family.adapted, flow.lora)
-        self.adapter = {n: torch.zeros(f.shape, dtype=flow.dtype) for n, f in factors.items()}
-        self._has_answered = self._has_adapter = False
+        self.adapter = {
+            name: torch.zeros(factor.shape, dtype=flow.dtype, device=self.device)
+            for name, factor in factors.items()
+        }
+        self._lent: list[Mapping[str, torch.Tensor]] = []
+        self._has_answered = self.has_adapter = False
+
+    @property
+    def _client(self) -> Client:
+        spec = self._spec
+        if self.process:
+            return self.process.client
+        return Client(spec.settings.urls[spec.replica], spec.admin_key)
 
     def send_adapter(self) -> None:
         """In one request: each replaces the whole adapter, and switches other layers off."""
-        self._has_adapter = False
-        self._wait_until_up()
+        self.has_adapter = False
+        self.wait_until_up()
         tensors = self._family.served_adapter(loading.scaled(self.adapter, self._lora))
+        if self.device.type == "cuda":
+            # The server goes on reading these copies, until it has taken others.
+            self._lent.append(tensors)
+            pickled = bytes(ForkingPickler.dumps([*tensors.items()]))
+        else:
+            pickled = pickle.dumps([*tensors.items()])
         body = {
-            "serialized_named_tensors": [
-                base64.b64encode(pickle.dumps([*tensors.items()])).decode()
-            ],
+            "serialized_named_tensors": [base64.b64encode(pickled).decode()],
             "target_modules": ["transformer"],
             "weight_update_mode": "lora_merge",
         }
@@ -85,7 +116,8 @@ class _Server:
             raise RefitError(
                 f"{self._client.url} was sent {len(tensors) // 2} LoRA layers, and says: {message}"
             )
-        self._has_adapter = True
+        del self._lent[:-1]
+        self.has_adapter = True
 
     def sample(self, request: Request, version: Callable[[], Version]) -> Paced[list[Trajectory]]:
         window, samples = draw_window(self._flow, request.seeds), list[Trajectory]()
@@ -97,12 +129,12 @@ class _Server:
 
     def _sample(self, request: Request, window: range, seed: int, version: Version) -> Trajectory:
         try:
-            if not self._has_adapter:
+            if not self.has_adapter:
                 self.send_adapter()
             body = self._body(request, window, seed)
             reply = self._call("POST", "/rollout/generate", self._spec.sample_seconds, json=body)
         except UnreachableError as error:
-            self._has_adapter = False  # If it comes back, it does so with the base model.
+            self.has_adapter = False  # If it comes back, it does so with the base model.
             raise ReplicaLostError(str(error)) from None
         try:
             sample = unpack(reply.content())
@@ -131,18 +163,25 @@ class _Server:
             **self._family.served_request(flow),
         }
 
-    def _wait_until_up(self) -> None:
-        patience = self._spec.settings.restart_timeout
-        deadline = time.monotonic() + (patience if self._has_answered else _FIRST_CONTACT_SECONDS)
+    def wait_until_up(self) -> None:
+        """One that is ours and has died is started again."""
+        process, patience = self.process, self._spec.settings.restart_timeout
+        if process and self._has_answered and not process.is_alive:
+            process.stop()
+            process.start()
+        if not self._has_answered:
+            patience = self._spec.refit.start_timeout if process else _FIRST_CONTACT_SECONDS
+        deadline = time.monotonic() + patience
         while time.monotonic() < deadline:
+            if process and not process.is_alive:
+                raise EngineError(f"the sglang-diffusion server exited: {process.stop()}")
             with suppress(EngineError):
                 if self._call("GET", "/health", deadline - time.monotonic() + 1).status == 200:
                     self._has_answered = True
                     return
             time.sleep(_POLL_SECONDS)
-        raise EngineError(
-            f"no server is ready at {self._client.url}. Start it, or fix engine.urls."
-        )
+        advice = process.stop() if process else "Start it, or fix engine.urls."
+        raise EngineError(f"no server is ready at {self._client.url}. {advice}")
 
     def _call(self, method: str, path: str, seconds: float, **content: Any) -> Reply:
         return asyncio.run(self._client.send(method, path, seconds, **content))

@@ -35,7 +35,8 @@ class ServerProcess:
         self._python = str(spec.settings.python)
         self._watching: asyncio.Task[None] | None = None
         self.start()
-        self.nccl_version = self._ask_nccl_version() if spec.device == "cuda" else None
+        needs_nccl = spec.device == "cuda" and not spec.flow
+        self.nccl_version = self._ask_nccl_version() if needs_nccl else None
 
     @property
     def is_alive(self) -> bool:
@@ -45,6 +46,8 @@ class ServerProcess:
         port, key = _spare_port(), secrets.token_hex(32)
         self.client = Client(f"http://127.0.0.1:{port}", key)
         environment = self._environment() | {"SGLANG_OMNI_ADMIN_KEY": key}
+        if self._spec.settings.kind == "sglang-diffusion":
+            environment["SGLANG_ADMIN_API_KEY"] = key
         try:
             self._child = Child(self._command(port), environment, secret=key)
         except OSError as error:
@@ -78,13 +81,19 @@ class ServerProcess:
     def _command(self, port: int) -> list[str]:
         spec, settings = self._spec, self._spec.settings
         options = ["--model-path", str(self._model)]
-        if spec.device == "cuda" and spec.shares_gpu:
+        if spec.device == "cuda" and spec.shares_gpu and not spec.flow:
             options += ["--mem-fraction-static", _SHARE_OF_A_SHARED_GPU]
         if settings.kind == "sglang":
             program = ["-c", _SGLANG]
             options += ["--tp-size", str(max(settings.gpus, 1))]
             options += ["--dtype", dtype_name(compute_dtype(spec.model, spec.device))]
             options += ["--load-format", "dummy"] if spec.model.random_weights else []
+        elif settings.kind == "sglang-diffusion":
+            program = ["-m", "sglang.multimodal_gen.runtime.launch_server"]
+            # Merged into bfloat16 weights, a small adapter would be rounded away.
+            options += ["--lora-merge-mode", "dynamic", "--num-gpus", str(max(settings.gpus, 1))]
+            options += ["--strict-ports", "true", "--scheduler-port", str(_spare_port())]
+            options += ["--master-port", str(_spare_port())]
         else:
             program = ["-m", "sglang_omni.cli", "serve"]
         address = ["--host", "127.0.0.1", "--port", str(port)]

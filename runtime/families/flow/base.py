@@ -3,6 +3,7 @@
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -76,6 +77,16 @@ class FlowFamily(ABC):
     ) -> Streams:
         """Returns each stream's flow: noise minus data."""
 
+    def predict_each(
+        self,
+        model: Any,
+        flow: FlowSettings,
+        x: Streams,
+        sigma: Mapping[str, float],
+        texts: Sequence[Text],
+    ) -> list[Streams]:
+        return [self.predict(model, flow, x, sigma, text) for text in texts]
+
     def guide(self, positive: Tensor, negative: Tensor, scale: float) -> Tensor:
         return negative + scale * (positive - negative)
 
@@ -138,7 +149,8 @@ def to_pixels(colours: Tensor) -> Pixels:
 def to_images(decoded: Tensor) -> list[Output]:
     """From [batch, 1 or 3, height, width] in [-1, 1]."""
     colours = decoded.float().expand(-1, 3, -1, -1).movedim(1, -1) / 2 + 0.5
-    return [Output(image=Image.from_pixels(pixels)) for pixels in to_pixels(colours)]
+    with ThreadPoolExecutor() as threads:  # The GPU waits for this.
+        return [Output(image=image) for image in threads.map(Image.from_pixels, to_pixels(colours))]
 
 
 def denormalise(latents: Tensor, vae: Any) -> Tensor:

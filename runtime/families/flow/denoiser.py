@@ -27,10 +27,15 @@ class FlowSpec:
     lora: LoraSettings
     seed: int
     device: torch.device
+    takes_turns: bool = False
 
     @property
     def dtype(self) -> torch.dtype:
         return compute_dtype(self.model, self.device.type)
+
+    @property
+    def compiles(self) -> bool:
+        return self.flow.compile and self.device.type == "cuda"
 
     def load(self, part: str) -> Any:
         """The caller moves it to the device, whole or in shards."""
@@ -44,32 +49,39 @@ class Denoiser:
         self._family, self._flow = spec.family, spec.flow
         self.model = spec.load("transformer")
         loading.add_adapter(self.model, spec.family.adapted, spec.lora)
-        self._device, self._is_here = spec.device, False
+        self._device = spec.device
         adapter = set(loading.adapter_of(self.model).values())
-        frozen = set(self.model.parameters()) - adapter if spec.flow.take_turns else ()
+        frozen = set(self.model.parameters()) - adapter if spec.takes_turns else ()
         self._parked = [(weight, weight.data) for weight in frozen]
         self.leave()
+        if spec.compiles and not spec.flow.shard:
+            # The first block and the last differ from the rest, and would each be compiled apart.
+            for block in self.model.transformer_blocks[1:-1]:
+                block.compile(dynamic=True)
 
     def leave(self) -> None:
-        """With `take_turns`, frees the device until the next `step`. The host keeps a copy."""
+        """The frozen model goes, and the adapter stays. The host always has a copy."""
         for weight, _ in self._parked:
             weight.data = weight.new_empty(0)
         if self._parked:
             torch.cuda.empty_cache()
-        self._is_here = False
+
+    def arrive(self) -> None:
+        for weight, parked in self._parked:
+            if not weight.numel():
+                weight.data = parked.to(self._device)
 
     def step(
         self, x: Streams, sigmas: Sigmas, texts: Mapping[str, Text], *, noisy: bool
     ) -> dict[str, Gaussian]:
         """Where each stream goes next. `texts` has the `prompt`, and for guidance a `negative`."""
-        for weight, parked in () if self._is_here else self._parked:
-            weight.data = parked.to(self._device)
-        self._is_here = True
         flow, now = self._flow, {name: pair[0] for name, pair in sigmas.items()}
-        flows = self._family.predict(self.model, flow, x, now, texts["prompt"])
-        if flow.guidance != 1:
-            away = self._family.predict(self.model, flow, x, now, texts["negative"])
-            flows = {n: self._family.guide(flows[n], away[n], flow.guidance) for n in flows}
+        if flow.guidance == 1:
+            flows = self._family.predict(self.model, flow, x, now, texts["prompt"])
+        else:
+            sides = texts["prompt"], texts["negative"]
+            towards, away = self._family.predict_each(self.model, flow, x, now, sides)
+            flows = {n: self._family.guide(towards[n], away[n], flow.guidance) for n in x}
         return {
             name: transition(
                 flow.transition if noisy and name == LATENTS else "ode",

@@ -1,7 +1,7 @@
 """Stable Diffusion 3 and 3.5. In a pipeline with no VAE, the latents are the pixels."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -45,14 +45,30 @@ class StableDiffusion3(base.FlowFamily):
     def predict(
         self, model: Any, flow: FlowSettings, x: Streams, sigma: Mapping[str, float], text: Text
     ) -> Streams:
-        latents = x[LATENTS]
-        output = model(
-            hidden_states=latents.to(model.dtype),
-            encoder_hidden_states=for_batch(text["tokens"], latents, model.dtype),
-            pooled_projections=for_batch(text["pooled"], latents, model.dtype),
-            timestep=latents.new_full((len(latents),), 1000 * sigma[LATENTS]),
+        return self.predict_each(model, flow, x, sigma, [text])[0]
+
+    def predict_each(
+        self,
+        model: Any,
+        flow: FlowSettings,
+        x: Streams,
+        sigma: Mapping[str, float],
+        texts: Sequence[Text],
+    ) -> list[Streams]:
+        """Its text encoders pad to one length, so that all texts can go in one batch."""
+        if len({text["tokens"].shape for text in texts}) > 1:
+            return super().predict_each(model, flow, x, sigma, texts)
+        tokens, pooled = (
+            torch.cat([for_batch(text[key], x[LATENTS], model.dtype) for text in texts])
+            for key in ("tokens", "pooled")
         )
-        return {LATENTS: output.sample.float()}
+        output = model(
+            hidden_states=torch.cat([x[LATENTS].to(model.dtype)] * len(texts)),
+            encoder_hidden_states=tokens,
+            pooled_projections=pooled,
+            timestep=x[LATENTS].new_full((len(tokens),), 1000 * sigma[LATENTS]),
+        )
+        return [{LATENTS: flows} for flows in output.sample.float().chunk(len(texts))]
 
     def text_encoder(self, device: torch.device, dtype: torch.dtype) -> base.Encoder:
         absent = dict.fromkeys({*self.known_parts} - {*self.parts} | {"transformer", "vae"})

@@ -30,6 +30,8 @@ class FlowPack:
 
     samples: Sequence[Scored]
     step: int
+    is_shared: bool
+    """Whether they all take it from the same place, so that the model runs once."""
     counts: bool = True
     """False for one that only keeps this rank in step with the others."""
 
@@ -66,12 +68,7 @@ class FlowTrainer:
 
     def pack(self, trees: Sequence[Tree[Scored]]) -> list[FlowPack]:
         """Returns this rank's micro-batches. Call it before the weights that sampled change."""
-        packs = [
-            FlowPack(samples, step)
-            for tree in trees
-            for samples in batched(tree.branches, self._batch)
-            for step in range(len(samples[0].actions))
-        ]
+        packs = [pack for tree in trees if tree.branches for pack in self._packs_of(tree.branches)]
         # Shards are gathered in every pass, so all ranks must make equally many.
         while self.spec.flow.shard and len(packs) % dist.get_world_size():
             packs.append(dataclasses.replace(packs[0], counts=False))
@@ -107,7 +104,12 @@ class FlowTrainer:
 
     def end_step(self) -> None:
         self._step += 1
+
+    def leave(self) -> None:
         self._denoiser.leave()
+
+    def arrive(self) -> None:
+        self._denoiser.arrive()
 
     def gather[T](self, value: T) -> list[T]:
         values = [value] * dist.get_world_size()
@@ -126,16 +128,30 @@ class FlowTrainer:
         self._adapter.load(folder)
         self._step = step
 
+    def _packs_of(self, group: Sequence[Scored]) -> Iterator[FlowPack]:
+        first, *others = (_before(sample, 0) for sample in group)
+        is_shared = not section(group[0].context, "lead") and all(
+            np.array_equal(first[name], other[name]) for other in others for name in first
+        )
+        if is_shared:
+            yield FlowPack(group, 0, is_shared=True)
+        for samples in batched(group, self._batch):
+            for step in range(is_shared, len(group[0].actions)):
+                yield FlowPack(samples, step, is_shared=False)
+
     def _predict(self, pack: FlowPack) -> Gaussian:
         step, context = pack.step, pack.samples[0].context
-        befores = [_before(sample, step) for sample in pack.samples]
+        befores = [
+            _before(sample, step) for sample in pack.samples[: 1 if pack.is_shared else None]
+        ]
         x = {name: self._tensor(np.stack([b[name] for b in befores])) for name in befores[0]}
         sigmas = {
             name: (float(levels[step]), float(levels[step + 1]))
             for name, levels in section(context, "sigmas").items()
         }
         texts = texts_of(context, self.spec.device)
-        return self._denoiser.step(x, sigmas, texts, noisy=True)[LATENTS]
+        mean, std = self._denoiser.step(x, sigmas, texts, noisy=True)[LATENTS]
+        return Gaussian(mean.expand(len(pack.samples), *mean.shape[1:]), std)
 
     @torch.no_grad()
     def _reference(self, pack: FlowPack) -> Gaussian:
