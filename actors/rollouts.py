@@ -11,16 +11,20 @@ evaluation, which therefore sees one version.
 
 import asyncio
 import time
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import Coroutine, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from statistics import fmean
 from typing import Any
 
+from ray.serve.handle import DeploymentHandle
+
 from actors.dashboard import Dashboard
 from actors.evaluation import evaluate, refuse_failures
 from actors.sampler import Sampler
+from deployments.bundles import Bundling
+from deployments.client import Plain
 from runtime.agents.attempt import Call
 from runtime.agents.capture import Coords
 from runtime.config.run import Settings
@@ -45,6 +49,9 @@ class Wave:
     """Of the version that the trainer holds: it is the best so far, or the run is to stop."""
     wants_stop: bool = False
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"groups": Plain(self.groups)}
+
 
 @dataclass
 class _Step:
@@ -54,6 +61,8 @@ class _Step:
     sealed: float = 0.0
     groups: list[Group] = field(default_factory=list)
     handed_out: int = 0
+    ready_tokens: int = 0
+    """Of the groups that are not handed out yet."""
     replaced: list[Group] = field(default_factory=list)
     is_best: bool = False
 
@@ -83,6 +92,7 @@ class Rollouts:
         self._changed, self._published = asyncio.Event(), asyncio.Event()
 
     async def connect(self, apps: Mapping[str, Any], own_handle: Any) -> None:
+        apps = {role: _bundling(role, handle) for role, handle in apps.items()}
         self._sampler = Sampler(self._settings, apps, self._wait_for_refit, own_handle)
 
     async def complete(self, call: Call) -> tuple[Coords, Trajectory]:
@@ -151,22 +161,22 @@ class Rollouts:
             return Wave([], wants_checkpoint=True, wants_stop=True)
         if self._wants_refit:
             return Wave([], wants_refit=True)
-        ready = sorted(state.groups[state.handed_out :], key=lambda group: group.slot)
+        ready = state.groups[state.handed_out :]
         is_complete = len(state.groups) == state.size
         is_last = is_complete and not self._evaluating
-        is_due = (ready and is_complete) or self._is_worth_a_wave(ready)
+        is_due = (ready and is_complete) or self._is_worth_a_wave(state.ready_tokens)
         if not (is_last or (is_due and not self._settings.placement.take_turns)):
             return None
         if is_last and state.size:
             is_patient = self._failing_steps + 1 < _MOST_FAILING_STEPS
             is_failing = refuse_failures(state.groups, tolerate_most=is_patient)
             self._failing_steps = self._failing_steps + 1 if is_failing else 0
-        state.handed_out = len(state.groups)
+        state.handed_out, state.ready_tokens = len(state.groups), 0
+        ready.sort(key=lambda group: group.slot)
         return Wave(ready, is_last, wants_checkpoint=is_last and state.is_best)
 
-    def _is_worth_a_wave(self, groups: Sequence[Group]) -> bool:
+    def _is_worth_a_wave(self, tokens: int) -> bool:
         train = self._settings.train
-        tokens = sum(len(g.prompt.tokens) + sum(map(len, g.samples)) for g in groups)
         half_a_round = train.tokens_per_microbatch * train.parallel.shares / 2
         return tokens >= half_a_round and not self._settings.deterministic
 
@@ -198,7 +208,8 @@ class Rollouts:
             tried.append(Group.joining(step, slot, request.prompt, await asyncio.gather(*sealed)))
             if not tried[-1].is_flat:
                 break
-        state.groups.append(tried.pop())
+        state.groups.append(group := tried.pop())
+        state.ready_tokens += len(group.prompt.tokens) + sum(map(len, group.samples))
         state.replaced += tried
 
     async def _sealed(self, entry: Entry, request: Request) -> Group:
@@ -240,3 +251,8 @@ class Rollouts:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(ended)
+
+
+def _bundling(role: str, handle: Any) -> Any:
+    method = {"policy": "generate", "reward": "score"}.get(role.partition("-")[0])
+    return Bundling(handle, method) if method and isinstance(handle, DeploymentHandle) else handle

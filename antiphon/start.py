@@ -23,6 +23,7 @@ from deployments import apps
 from placement.plan import Plan, make_plan
 from runtime.config.run import Settings
 from runtime.errors import SettingsError, Terminated
+from runtime.imports import freeze_libraries
 from runtime.storage.run_folder import RunFolder
 from runtime.trackers import trackers
 from runtime.trajectory import Version
@@ -85,6 +86,7 @@ class Start:
         # However many calls of agents wait there, the trainer's must get in.
         options: Any = ray.remote(kind).options(name=name, num_cpus=0, max_concurrency=1_000_000)
         self._stack.callback(ray.kill, actor := options.remote(*arguments))
+        actor.__ray_call__.remote(lambda _: freeze_libraries())
         return actor
 
     def _leave_janitor(self, names: Collection[str]) -> None:

@@ -1,6 +1,9 @@
 """Calls a replica, and gives its errors back as they were raised."""
 
 import asyncio
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -33,11 +36,28 @@ class Local:
         return SimpleNamespace(remote=remote)
 
 
+class Plain:
+    """Arrives as its value. Ray's own pickler is several times slower over many small objects."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (pickle.dumps(self._value, pickle.HIGHEST_PROTOCOL),)
+
+
 async def call(replica: Any, method: str, *arguments: Any) -> Any:
     """Takes a Serve handle, an actor or a `Local`. Cancelling this also cancels the work there."""
     response = getattr(replica, method).remote(*arguments)
-    try:
+    with as_raised(response):
         return await response
+
+
+@contextmanager
+def as_raised(response: Any) -> Iterator[None]:
+    """For a wait on `response`."""
+    try:
+        yield
     except asyncio.CancelledError:
         ray.cancel(response) if isinstance(response, ray.ObjectRef) else response.cancel()
         raise

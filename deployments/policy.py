@@ -2,6 +2,7 @@
 
 import asyncio
 
+from deployments.bundles import TakesBundles
 from deployments.ports import listen_on_node_address
 from runtime.agents.attempt import Call
 from runtime.agents.capture import Coords, capture
@@ -13,7 +14,7 @@ from runtime.refit.protocol import Bucket, Descriptor, Link
 from runtime.trajectory import Trajectory, Version
 
 
-class Policy:
+class Policy(TakesBundles):
     """Loads in the background, so that an error reaches the first caller instead of Serve's log."""
 
     def __init__(self, spec: EngineSpec) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 
+from deployments.bundles import TakesBundles
 from deployments.ports import listen_on_node_address
 from runtime.bounds import Bound
 from runtime.imports import without_collections
@@ -11,7 +12,7 @@ from runtime.rewards.settings import RewardSettings
 from runtime.trajectory import Score
 
 
-class Scorer:
+class Scorer(TakesBundles):
     def __init__(self, settings: RewardSettings, device: str, deterministic: bool) -> None:
         listen_on_node_address()
         self._bound = Bound(settings.concurrency, settings.queue)

@@ -38,7 +38,16 @@ def _keep_freed_memory() -> None:
 
 _CPU = torch.device("cpu")
 _MOST_THREADS = 16
-_OPTIONS: dict[str, Any] = {}
+# It would compile again for lengths past a threshold.
+_OPTIONS = {"triton.mix_order_reduction": False}
+
+
+def grow_in_place() -> None:
+    """Lets the GPU's allocator extend its blocks, so that tensors of ever new sizes leave no holes.
+
+    What it allocates from now on cannot be mapped by another process.
+    """
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
 
 def gpu_uuid(device: torch.device) -> str | None:
@@ -56,10 +65,14 @@ def compute_dtype(model: ModelSettings, device: str) -> torch.dtype:
     return dtype
 
 
-def fused[**P, R](*by_rows: int) -> Callable[[Callable[P, R]], Callable[P, R]]:
+def fused[**P, R](
+    *by_rows: int, any_shape: bool = False, combine: bool = False
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Compiles a function for GPU tensors, and leaves it eager for CPU ones.
 
     `by_rows` lists the arguments whose first dimension varies, so new lengths do not recompile.
+    With `any_shape` every dimension may vary, at some cost in speed. With `combine`, kernels
+    that do not depend on each other launch as one, which pays only where they are tiny.
     """
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
@@ -67,7 +80,8 @@ def fused[**P, R](*by_rows: int) -> Callable[[Callable[P, R]], Callable[P, R]]:
         def compiled() -> Callable[..., Any]:
             # Each model shape, dtype and grad mode is a variant of its own.
             torch._dynamo.config.recompile_limit = 64
-            return torch.compile(function, dynamic=False, fullgraph=True, options=_OPTIONS)
+            options: dict[str, Any] = _OPTIONS | {"combo_kernels": combine}
+            return torch.compile(function, dynamic=any_shape, fullgraph=True, options=options)
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:

@@ -29,6 +29,12 @@ def without_collections() -> Iterator[None]:
             gc.enable()
 
 
+def freeze_libraries() -> None:
+    """Takes what exists now out of Python's collections, which then are short, and so not rare."""
+    gc.freeze()
+    gc.collect()
+
+
 @contextmanager
 def naming_extras() -> Iterator[None]:
     try:

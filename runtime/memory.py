@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from runtime.config.engine import cache_share
 from runtime.config.run import Settings
 from runtime.config.train import LoraSettings, TrainSettings
 from runtime.devices import compute_dtype
@@ -138,7 +139,8 @@ def _neighbours(
     replicas = 0 if engine.gpus or engine.is_attached else math.ceil(engine.replicas / ranks)
     per_token = cache_bytes_per_token(family.backbone, dtype)
     _, wanted = settings.engine_size(longest_prompt)
-    slots = engine.cache_tokens or min(wanted, gpu_gib * GIB / 4 / per_token)
+    share = cache_share(beside_trainer=not settings.placement.take_turns)
+    slots = engine.cache_tokens or min(wanted, gpu_gib * GIB * share / per_token)
     scorers = math.ceil(sum(reward.uses_model for reward in settings.all_rewards) / ranks)
     return {
         "engine": replicas * (dtype.itemsize * parameter_count(family) + _PROCESS),

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from functools import cache
 from numbers import Real
 from pathlib import Path
+from queue import SimpleQueue
 from types import ModuleType
 from typing import Any
 
@@ -87,9 +88,8 @@ async def call_apart(
 ) -> object:
     """Returns the function's result, or a `Failure`. Cancelling this cancels an async one.
 
-    Each call gets a daemon thread: one that hangs is abandoned, and the process can still exit.
-    An executor would not do, because Python joins its threads on exit. Async functions may block
-    too, so they run on a loop that they share, and so may share a client, or with `own_loop` alone.
+    Async functions may block too, so they run on a loop that they share, and so may share a
+    client, or with `own_loop` alone.
     """
     outcome: Future[object] = Future()
 
@@ -108,8 +108,32 @@ async def call_apart(
             outcome.set_result(result)
 
     _shared_loop()
-    threading.Thread(target=call, daemon=True).start()
+    _THREADS.run(call)
     return await asyncio.wrap_future(outcome)
+
+
+class _Threads:
+    """No call waits for another: one that hangs keeps its thread, and a new one is started.
+
+    An executor would not do, because Python joins its threads on exit.
+    """
+
+    def __init__(self) -> None:
+        self._calls: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._idle = threading.Semaphore(0)
+
+    def run(self, call: Callable[[], None]) -> None:
+        if not self._idle.acquire(blocking=False):
+            threading.Thread(target=self._work, daemon=True).start()
+        self._calls.put(call)
+
+    def _work(self) -> None:
+        while True:
+            self._calls.get()()
+            self._idle.release()
+
+
+_THREADS = _Threads()
 
 
 async def _await(result: Awaitable[object], outcome: Future[object]) -> object:

@@ -12,6 +12,7 @@ from actors.trainer.job import Reinforcement
 from actors.trainer.refit import Refit
 from actors.trainer.world import World
 from runtime.config.run import Settings
+from runtime.devices import grow_in_place
 from runtime.storage.run_folder import RunFolder
 from runtime.training.base import Learner
 from runtime.training.grpo import GrpoStep
@@ -37,6 +38,8 @@ class Loop:
         self._world, self._trainer, self._settings = world, trainer, settings
         self._start, self._rollouts, self._sync = job.start, job.rollouts, job.weight_sync
         self._refit = Refit(world, trainer, job.weight_sync, settings.refit)
+        if world.device.type == "cuda":
+            grow_in_place()  # Only now, since the refit's buffer is shared.
         self._folder = folder
         self._saved_step, self._saved_at = job.start.step, time.monotonic()
         self._clock = _Clock()

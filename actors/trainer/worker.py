@@ -10,7 +10,7 @@ from actors.trainer.world import World
 from placement.plan import Seat
 from runtime.devices import gpu_uuid
 from runtime.errors import TrainingError
-from runtime.imports import without_collections
+from runtime.imports import freeze_libraries, without_collections
 
 
 def work(job: Job) -> None:
@@ -39,7 +39,7 @@ def _train(job: Job, world: World) -> None:
 
         backend = load_backend(settings.model)
         backend.join(settings, world.device, world.timeout)
-        gc.freeze()  # Or every full collection would stall a step while it walks the libraries.
+        freeze_libraries()
     if settings.sft and job.demonstrations:
         from actors.trainer.warm_start import warm_start
 

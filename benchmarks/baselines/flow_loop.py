@@ -75,7 +75,7 @@ def sample(policy: Policy, first: int) -> tuple[Tensor, list[tuple[Any, ...]]]:
 def main() -> None:
     policy, clock, name = Policy(), Clock(), SETTINGS["rewards"][0]["model"]
     clip = transformers.CLIPModel.from_pretrained(name, dtype=torch.float32).to(DEVICE)
-    prepare = transformers.AutoImageProcessor.from_pretrained(name)
+    prepare = transformers.CLIPImageProcessor.from_pretrained(name)
     adam = torch.optim.AdamW([p for p in policy.model.parameters() if p.requires_grad], 1e-4)
     rows = max(TRAIN["tokens_per_microbatch"] // (FLOW["height"] * FLOW["width"] // 256), 1)
     starts = range(FLOW["window"][0], FLOW["window"][1] - FLOW["noisy_steps"] + 1)

@@ -25,6 +25,11 @@ def whole_pages(tokens: int) -> int:
     return tokens + -tokens % PAGE
 
 
+def cache_share(*, beside_trainer: bool) -> float:
+    """The most of a device's memory that the KV cache takes by default."""
+    return 1 / 8 if beside_trainer else 1 / 4
+
+
 def storable_url(url: str, key_variable: str = KEY_VARIABLE) -> str:
     parts = urlsplit(url)
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
@@ -55,7 +60,7 @@ class EngineSettings(Section):
     max_batch: PositiveInt = 256
     """Samples that the embedded engine decodes together, or that a server is sent at a time."""
     cache_tokens: PositiveInt | None = None
-    """Size of the KV cache. By default what a full batch needs, up to a quarter of memory."""
+    """Size of the KV cache. By default what a full batch needs, up to a share of memory."""
     urls: tuple[ServerUrl, ...] = ()
     """Running servers to attach to. Their admin key is read from ANTIPHON_ADMIN_KEY."""
     nccl_version: str | None = None

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,15 +13,17 @@ from transformers import (
     HiggsAudioV2TokenizerModel,
     MimiModel,
 )
+from transformers.models.dac.modeling_dac import Snake1d
 
 from runtime.audio import Waveform
-from runtime.devices import has_fast_bfloat16
+from runtime.devices import fused, has_fast_bfloat16
 from runtime.errors import ModelError
 from runtime.models import model_folder
 from runtime.trajectory import Ids
 
 # Padded audio in one forward pass. A CPU is fastest while the activations fit in its cache.
-_BATCH_SECONDS = {"cpu": 8, "cuda": 240}
+_BATCH_SECONDS = {"cpu": 8, "cuda": 256}
+_FRAME_STEP = 25
 
 _HIGGS_DECODER_TENSOR = re.compile(
     r"acoustic_decoder\..+|fc2\..+|quantizer\.quantizers\.\d+\.(codebook\.embed|project_out\..+)"
@@ -130,18 +131,26 @@ def higgs_config() -> HiggsAudioV2TokenizerConfig:
 
 def _decode_masked(model: HiggsAudioV2TokenizerModel, codes: Tensor, frames: Tensor) -> Tensor:
     """Higgs' convolutions look ahead, so each is shown zeros past a clip's end, as if alone."""
-    padding = torch.arange(codes.shape[-1], device=codes.device) >= frames[:, None]
-
-    def zero_padding(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-        by_frame: Tensor = inputs[0].unflatten(-1, (padding.shape[-1], -1))
-        return by_frame.masked_fill(padding[:, None, :, None], 0).flatten(-2)
-
-    with ExitStack() as hooks:
-        for layer in model.acoustic_decoder.modules():
-            if isinstance(layer, nn.Conv1d | nn.ConvTranspose1d) and layer.kernel_size != (1,):
-                hooks.enter_context(layer.register_forward_pre_hook(zero_padding))
+    count = codes.shape[-1]
+    if codes.is_cuda:  # cuDNN takes longer to plan for a new length than to decode it.
+        codes = nn.functional.pad(codes, (0, -count % _FRAME_STEP))
+    decoder, longest = model.acoustic_decoder, codes.shape[-1]
+    within = torch.arange(longest, device=codes.device) < frames[:, None]
+    # Each convolution but the first follows a snake.
+    for layer in decoder.modules():
+        if isinstance(layer, Snake1d):
+            vars(layer)["forward"] = lambda x, alpha=layer.alpha: _snake(
+                x, alpha, frames * (x.shape[-1] // longest)
+            )
+    with decoder.conv1.register_forward_pre_hook(lambda _, given: given[0] * within[:, None]):
         samples: Tensor = model.decode(codes, return_dict=False)
-    return samples[:, 0]
+    return samples[:, 0, : count * model.config.hop_length]
+
+
+@fused(any_shape=True)
+def _snake(x: Tensor, alpha: Tensor, lengths: Tensor) -> Tensor:
+    within = torch.arange(x.shape[-1], device=x.device) < lengths[:, None, None]
+    return (x + (alpha * x).sin().square() / (alpha + 1e-9)).where(within, 0)
 
 
 def check_tensors(tensors: Mapping[str, Tensor], shapes: Mapping[str, torch.Size]) -> None:

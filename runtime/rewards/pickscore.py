@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from transformers import AutoTokenizer, CLIPImageProcessorPil, CLIPModel
@@ -29,6 +30,11 @@ class PickScore:
         starts = range(0, len(pairs), self._batch_size)
         return [s for start in starts for s in self._score(pairs[start:][: self._batch_size])]
 
+    def _prepare(self, pixels: Pixels) -> torch.Tensor:
+        made = self._processor([pixels], input_data_format="channels_last", return_tensors="pt")
+        prepared: torch.Tensor = made.pixel_values
+        return prepared
+
     @torch.no_grad()
     def _score(self, pairs: list[tuple[str, Pixels]]) -> list[float]:
         prompts = list(dict.fromkeys(prompt for prompt, _ in pairs))
@@ -36,13 +42,12 @@ class PickScore:
         texts = self._tokenizer(
             prompts, padding=True, truncation=True, max_length=longest, return_tensors="pt"
         )
-        images = self._processor(
-            [pixels for _, pixels in pairs], input_data_format="channels_last", return_tensors="pt"
-        )
+        with ThreadPoolExecutor() as threads:
+            images = torch.cat(list(threads.map(self._prepare, (pixels for _, pixels in pairs))))
         logits = self._model(
             input_ids=texts.input_ids.to(self._device),
             attention_mask=texts.attention_mask.to(self._device),
-            pixel_values=images.pixel_values.to(self._device),
+            pixel_values=images.to(self._device),
         ).logits_per_image.tolist()
         return [row[prompts.index(p)] / _SCALE for row, (p, _) in zip(logits, pairs, strict=True)]
 
@@ -56,7 +61,8 @@ class PickScoreReward:
     async def score(self, samples: Sequence[Sample]) -> list[Score]:
         try:
             async with asyncio.timeout(self._timeout):
-                clips = await asyncio.to_thread(lambda: [s.frames(self._frames) for s in samples])
+                decoding = (asyncio.to_thread(sample.frames, self._frames) for sample in samples)
+                clips = await asyncio.gather(*decoding)
                 pairs = zip(samples, clips, strict=True)
                 scores = iter(await self._model([(str(s.prompt), f) for s, c in pairs for f in c]))
         except Exception as error:

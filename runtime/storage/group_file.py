@@ -1,6 +1,5 @@
 """The bytes of a sealed group: its arrays in safetensors, and the rest as their metadata."""
 
-import dataclasses
 import json
 import zlib
 from collections.abc import Mapping, Sequence
@@ -44,7 +43,7 @@ def encode(
             }
             for sample in samples
         ],
-        "scores": [dataclasses.asdict(score) for score in scores],
+        "scores": [vars(score) for score in scores],
     }
     text = json.dumps(record)
     return save(arrays, metadata={"group": text, "crc32": _checksum(text, arrays)})

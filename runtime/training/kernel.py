@@ -16,8 +16,8 @@ from torch import Tensor
 from runtime.errors import TrainingError
 
 # For each kernel: tokens in a program's tile, and in a step of its loop; warps; pipeline stages.
-TUNING = {"output": (128, 64, 8, 3), "queries": (128, 64, 8, 3), "keys": (128, 64, 8, 3)}
-TILES = (32, 64, 128)
+TUNING = {"output": (64, 32, 4, 3), "queries": (64, 32, 4, 3), "keys": (64, 64, 4, 2)}
+TILES = (32, 64)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -188,7 +188,7 @@ def _launch(
     if tensors[0].numel() >= 2**31:
         raise TrainingError(f"a micro-batch of {len(tensors[0])} tokens is too long to index")
     width = max(16, triton.next_power_of_2(dim))
-    # The tuned tiles fill a Hopper's shared memory, in bfloat16 and with heads of 128.
+    # The tuned tiles need a data-centre GPU's shared memory, in bfloat16 with heads of 128.
     is_tuned = width * tensors[0].element_size() <= 256 and _is_roomy(segments.device)
     tile, step, warps, stages = TUNING[name] if is_tuned else (32, 32, 4, 1)
     kernel, each = (_by_keys, kv_heads) if name == "keys" else (_by_queries, heads)
@@ -213,4 +213,4 @@ def _launch(
 def _is_roomy(device: torch.device) -> bool:
     if device.type != "cuda":
         return False
-    return bool(torch.cuda.get_device_properties(device).shared_memory_per_block_optin >= 160_000)
+    return torch.cuda.get_device_capability(device) in ((8, 0), (9, 0), (10, 0))

@@ -25,4 +25,5 @@ def cut_tiles(segments: Indices, size: int) -> Indices:
     """[tiles, 2]: segment, and first token. Those that most tokens see take longest, and lead."""
     firsts = np.concatenate([np.arange(start, stop, size) for start, stop in segments[:, :2]])
     owners = segments[:, 0].searchsorted(firsts, side="right") - 1
-    return np.stack([owners, firsts], axis=1)[np.argsort(firsts - segments[owners, 2])]
+    order = np.argsort(firsts - segments[owners, 2])
+    return np.stack([owners[order], firsts[order]], axis=1)

@@ -95,15 +95,16 @@ class Decoder:
         eps = self._backbone.eps
         slots, cos, sin = _places(spans.starts, spans.lengths, spans.pages, self._rotary)
         attend = attention(spans)
-        stream, update = inputs.float(), torch.zeros_like(inputs)
+        parts = 1 if self._backbone.experts else _parts_of(self._layers[0].weights["down"])
+        stream, update = inputs.float(), inputs.new_zeros(parts, *inputs.shape).transpose(0, 1)
         for layer in self._layers:
             stream, queries = _before_attention(stream, update, cos, sin, slots, layer, eps)
             attended = attend(queries, layer.keys, layer.values)
             stream, update = _after_attention(stream, attended, layer.weights, eps)
             if self._backbone.experts:
                 run = partial(run_experts, layer.weights["gate_up"], layer.weights["expert_down"])
-                update = mix(update, layer.weights["router"], self._backbone, run)
-        return stream + update
+                update = mix(update, layer.weights["router"], self._backbone, run)[:, None]
+        return _added(stream, update)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Returns [rows, cells, choices] in fp32."""
@@ -130,7 +131,7 @@ def _places(
     return in_cache(pages, starts[:, 1] + lengths[:, 1] - 1), *rotary(lengths.sum(dim=1) - 1)
 
 
-@fused(0, 1, 2, 3, 4)
+@fused(0, 1, 2, 3, 4, combine=True)
 def _before_attention(
     stream: Tensor,
     update: Tensor,
@@ -141,7 +142,7 @@ def _before_attention(
     eps: float,
 ) -> tuple[Tensor, Tensor]:
     weights, (_, kv_heads, dim) = layer.weights, layer.keys.shape
-    stream = stream + update
+    stream = _added(stream, update)
     heads = linear(rms_norm(stream, weights["attention_norm"], eps), weights["qkv"])
     heads = heads.unflatten(1, (-1, dim))
     queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
@@ -157,10 +158,25 @@ def _before_attention(
 def _after_attention(
     stream: Tensor, attended: Tensor, weights: dict[str, Tensor], eps: float
 ) -> tuple[Tensor, Tensor]:
-    """Returns the stream and the MLP's output; or, where there are experts, their input."""
+    """Returns the stream, and the MLP's output in parts or else the experts' input."""
     stream = stream + linear(attended, weights["out"])
     normed = rms_norm(stream, weights["mlp_norm"], eps)
     if "router" in weights:
         return stream, normed
     gate, up = linear(normed, weights["gate_up"]).chunk(2, dim=1)
-    return stream, linear(F.silu(gate) * up, weights["down"])
+    inner, down = F.silu(gate) * up, weights["down"]
+    if (parts := _parts_of(down)) == 1:
+        return stream, linear(inner, down)[:, None]
+    by_part = inner.unflatten(1, (parts, -1)).transpose(0, 1)
+    return stream, torch.bmm(by_part, down.unflatten(1, (parts, -1)).permute(1, 2, 0)).transpose(
+        0, 1
+    )
+
+
+def _parts_of(down: Tensor) -> int:
+    """That product has too few outputs to fill a GPU, so its long sum is taken in halves."""
+    return 2 if down.is_cuda and down.shape[1] % 16 == 0 else 1
+
+
+def _added(stream: Tensor, parts: Tensor) -> Tensor:
+    return sum(parts.unbind(dim=1), stream)

@@ -6,7 +6,7 @@ import psutil
 import torch
 
 from runtime.batching import Batcher
-from runtime.config.engine import whole_pages
+from runtime.config.engine import cache_share, whole_pages
 from runtime.devices import claim_device, compute_dtype
 from runtime.engines.base import EngineSpec, Request
 from runtime.engines.embedded.batch import Batch
@@ -45,5 +45,6 @@ def cached_tokens(
 ) -> int:
     on_gpu = device.type == "cuda"
     memory = torch.cuda.mem_get_info(device)[1] if on_gpu else psutil.virtual_memory().total
-    affordable = memory // 4 // cache_bytes_per_token(family.backbone, dtype)
+    share = cache_share(beside_trainer=spec.shares_gpu and not spec.takes_turns)
+    affordable = int(memory * share) // cache_bytes_per_token(family.backbone, dtype)
     return whole_pages(spec.settings.cache_tokens or min(spec.tokens, affordable))

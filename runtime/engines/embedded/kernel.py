@@ -15,7 +15,7 @@ from runtime.config.engine import PAGE
 from runtime.engines.embedded.attention import Spans
 
 _PROGRAMS, _MOST_PARTS = 1024, 8
-_LAUNCH = {"num_warps": 4, "num_stages": 3}
+_LAUNCH = {"num_warps": 4, "num_stages": 2}
 
 
 @triton.jit  # type: ignore[untyped-decorator]

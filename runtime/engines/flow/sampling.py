@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,7 +32,7 @@ class GroupSampler:
         if "text_encoder" in family.parts and not spec.model.random_weights:
             place = torch.device("cpu") if spec.flow.encode_on_cpu else spec.device
             self._encoder = family.text_encoder(place, spec.dtype)
-        self._decode = family.decoder(lambda part: spec.load(part).to(spec.device), spec.flow)
+        self._decode = family.decoder(self._load, spec.flow)
         self._shapes = family.shapes(spec.flow)
         self._sigmas = {
             steps: {name: s.tolist() for name, s in family.sigmas(spec.flow, steps).items()}
@@ -79,6 +80,12 @@ class GroupSampler:
             for (actions, logprobs, before), output in zip(record.samples(), outputs, strict=True)
             for context in [shared | before if explores else {}]
         ]
+
+    def _load(self, part: str) -> Any:
+        model = self._spec.load(part).to(self._spec.device)
+        if self._spec.compiles and type(model).__name__ == "AutoencoderKL":
+            model.decoder.to(memory_format=torch.channels_last).compile()
+        return model
 
     def _step(
         self, x: Streams, sigmas: Sigmas, texts: Mapping[str, Text], noisy: bool

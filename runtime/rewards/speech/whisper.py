@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import gelu, pad
+from torch.nn.utils.rnn import pad_sequence
 from transformers import (
     AutoTokenizer,
     GenerationConfig,
@@ -19,7 +21,7 @@ from transformers import (
 )
 
 from runtime.audio import Waveform
-from runtime.devices import has_fast_bfloat16
+from runtime.devices import fused, has_fast_bfloat16
 from runtime.errors import RewardError
 from runtime.models import model_folder
 from runtime.rewards.speech.waveform import RATE, Speech, split_at_pauses, why_not_speech
@@ -140,21 +142,28 @@ class Whisper:
 
     def _encode(self, pieces: list[_Piece], window: int) -> Tensor:
         """The stock encoder's layers, without its demand for exactly 30 seconds of input."""
-        features = self._features(
-            [piece.waveform for piece in pieces],
-            sampling_rate=RATE,
-            max_length=window,
-            device=str(self._device),
-            return_tensors="pt",
-        ).input_features.to(self._device, self._dtype)
+        features = self._log_mel(pieces, window).to(self._dtype)
         encoder = self._model.model.encoder
         states = gelu(encoder.conv2(gelu(encoder.conv1(features)))).transpose(1, 2)
         states = (states + encoder.embed_positions.weight[: states.shape[1]]).contiguous()
         for layer in encoder.layers:
-            states = layer(states, None)
+            states = _through(states, layer)
         encoded: Tensor = encoder.layer_norm(states)
         return encoded
 
+    def _log_mel(self, pieces: list[_Piece], window: int) -> Tensor:
+        """The stock extractor's features. It would pad on the host, and copy them back there."""
+        stock, clips = self._features, [torch.from_numpy(piece.waveform) for piece in pieces]
+        heard = pad_sequence(clips, batch_first=True).to(self._device)
+        taper = torch.hann_window(stock.n_fft, device=self._device)
+        heard = pad(heard, (0, window - heard.shape[1]))
+        spectra = heard.stft(stock.n_fft, stock.hop_length, window=taper, return_complex=True)
+        bands = heard.new_tensor(stock.mel_filters.T) @ spectra[..., :-1].abs().square()
+        levels: Tensor = bands.clamp(min=1e-10).log10()
+        return levels.maximum(levels.amax(dim=(1, 2), keepdim=True) - 8) / 4 + 1
+
+    # cuDNN's attention would be planned anew for every length and number of pieces.
+    @sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
     def _decode(self, encoded: Tensor, pieces: list[_Piece]) -> list[_Draft]:
         """Unlike `generate`, gives each piece its own limit, and drops it once it has ended."""
         decode = partial(self._model.model.decoder, use_cache=True)
@@ -200,6 +209,12 @@ class Whisper:
         spoken = _SPARE_TOKENS + math.ceil(pace * len(piece.waveform) / RATE)
         room: int = self._model.config.max_target_positions - len(self._prefix(piece.language))
         return min(self._forced_tokens or spoken, room)
+
+
+@fused(0)
+def _through(states: Tensor, layer: torch.nn.Module) -> Tensor:
+    after: Tensor = layer(states, None)
+    return after
 
 
 def _fastest_dtype(device: torch.device) -> torch.dtype:
