@@ -29,7 +29,7 @@ from runtime.storage.run_folder import RunFolder
 from runtime.trajectory import Group, Prompt, Score, Stop, Trajectory, Version, versions_of
 
 
-def growth(folder: Path, steps: int = 1000) -> dict[str, object]:
+def growth(folder: Path, steps: int) -> dict[str, object]:
     """Each process's own memory and open files, and the object store, as an agent trains."""
     small = "sft.steps=150", "rollout.prompts=1", "rollout.group=2", "data.eval=null"
     command = [sys.executable, "-m", "antiphon", "train", "agent", *small, "steps=1000000"]
@@ -117,11 +117,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=("growth", "staging", "resume"))
     parser.add_argument("run", nargs="?", type=Path, help="for staging: an agent's run folder")
+    parser.add_argument("--steps", type=int, default=1000, help="for growth")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.run and arguments.run.parent) as name:
         folder = Path(name)
         measure = {
-            "growth": lambda: growth(folder),
+            "growth": lambda: growth(folder, arguments.steps),
             "staging": lambda: staging(folder, arguments.run),
             "resume": lambda: {n: resume(folder / str(n), n) for n in (1000, 100_000)},
         }
