@@ -95,9 +95,13 @@ async def _compare(
     caller.target = sampler = Sampler(settings, handles, _no_refit, caller)
     sender = Sender([compared.largest], 0, torch.device("cpu"))
     result = {}
-    for name, tensors, at in (("base", compared.base, 0), ("trained", compared.trained, step)):
-        await _load(policy, sender, tensors, Version(0, at))
-        result[name] = await evaluate(sampler, settings, held_out, folder, at)
+    try:
+        for name, tensors, at in (("base", compared.base, 0), ("trained", compared.trained, step)):
+            await _load(policy, sender, tensors, Version(0, at))
+            result[name] = await evaluate(sampler, settings, held_out, folder, at)
+    finally:
+        if settings.agent:
+            await parts["agent"].close()
     speeds = zip(settings.rewards, scorers, strict=True)
     return result | {"scoring": {reward.name: scorer.speed() for reward, scorer in speeds}}
 

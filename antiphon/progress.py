@@ -60,18 +60,14 @@ def _describe(evaluation: Line) -> str:
 
 def _bar(title: str, log: Log, total: int, figure: str, ended: Future[None]) -> Iterator[int]:
     """Yields the number of steps done at each look, until the job has ended."""
-
-    def steps_done(line: Line | None) -> int:
-        return int(line["step"]) + 1 if line else 0
-
-    done, line_due, is_over = steps_done(log.last()), 0.0, False
+    done, line_due, is_over = log.steps_done, 0.0, False
     with tqdm(desc=title, total=total, initial=done, unit="step", disable=None) as bar:
         while not is_over:
             is_over = bool(wait([ended], _POLL_SECONDS).done)
-            if (line := log.last()) and steps_done(line) > done:
+            if (now := log.steps_done) > done and (line := log.last()):
                 bar.set_postfix_str(status := f"{figure} {line[figure]:.3f}", refresh=False)
-                bar.update(steps_done(line) - done)
-                done = steps_done(line)
+                bar.update(now - done)
+                done = now
                 # Without a terminal there is no bar; a log gets a line now and then.
                 if bar.disable and (time.monotonic() > line_due or done == total):
                     say(f"{title}: {done}/{total}, {status}")

@@ -30,7 +30,7 @@ class Restarts:
         except ProcessLostError as error:
             if self._checkpoint != (checkpoint := self._folder.last_checkpoint):
                 self._checkpoint, self._deaths = checkpoint, []
-            self._deaths.append((self._folder.metrics.last() or {"step": -1})["step"] + 1)
+            self._deaths.append(self._folder.metrics.steps_done)
             if len(self._deaths) > self._settings.restarts:
                 raise ProcessLostError(f"{error}, and {self._verdict()}") from None
             say(f"{error}; starting again")

@@ -88,7 +88,7 @@ class Run:
 
     @property
     def steps(self) -> int:
-        return int((self.folder.metrics.last() or {"step": -1})["step"]) + 1
+        return self.folder.metrics.steps_done
 
     @property
     def starts(self) -> list[Path]:

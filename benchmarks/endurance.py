@@ -36,7 +36,7 @@ def growth(folder: Path, steps: int) -> dict[str, object]:
     driver, run, seen = psutil.Popen([*command, f"output={folder}"]), RunFolder(folder), {}
     try:
         for step in range(steps // 5, steps + 1, steps // 5):
-            while (run.metrics.last() or {"step": 0})["step"] < step:
+            while run.metrics.steps_done <= step:
                 assert driver.poll() is None
                 time.sleep(0.5)
             disk = sum(f.stat().st_size for f in folder.glob("ledger/*/*.group") if f.exists())

@@ -22,6 +22,9 @@ class AgentGateway:
     async def ready(self) -> None:
         await asyncio.shield(self._gateway)
 
+    async def close(self) -> None:
+        await (await self._gateway).close()
+
     async def run(self, request: Request, staging: Staging, caller: Any) -> Outcome:
         """The calls go back through `caller`, which knows the replicas and waits for refits."""
         gateway = await asyncio.shield(self._gateway)

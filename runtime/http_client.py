@@ -6,6 +6,7 @@ import random
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import aiohttp
@@ -106,6 +107,11 @@ class Client:
                 return await self.submit(path, content)
             await asyncio.sleep(seconds)
         return await self.submit(path, content)
+
+
+def as_json(body: object) -> aiohttp.Payload:
+    """For a request's `data`. A Parquet row may hold dates and decimals, which become text."""
+    return aiohttp.JsonPayload(body, dumps=partial(json.dumps, default=str))
 
 
 def _reason(content: Any) -> str:

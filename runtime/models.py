@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from runtime.errors import ModelError
+from runtime.errors import AntiphonError, ModelError
 
 DESCRIPTION_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 
@@ -17,18 +18,23 @@ def model_folder(
     """
     if Path(name).is_dir():
         return Path(name)
-    from huggingface_hub import errors, snapshot_download
-
     patterns = [*DESCRIPTION_FILES, "*.safetensors", *also] if weights else DESCRIPTION_FILES
     wanted = [f"{part}/{pattern}" for part in parts for pattern in patterns] or patterns
     unwanted = ["*.fp16*"] if parts else ["*/*"]
+    refusal = ModelError(f"'{name}' is neither a folder nor a model that the hub gives you")
+    return from_hub(name, refusal, allow_patterns=wanted, ignore_patterns=unwanted)
+
+
+def from_hub(name: str, refusal: AntiphonError, **selection: Any) -> Path:
+    """Raises `refusal`, with the hub's reason added."""
+    from huggingface_hub import errors, snapshot_download
+
     try:
-        return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=unwanted))
+        return Path(snapshot_download(name, **selection))
     except (errors.HFValidationError, errors.HfHubHTTPError, OSError) as error:
         reason = str(error).strip().splitlines()[0]
-        raise ModelError(
-            f"'{name}' is neither a folder nor a model that the hub gives you ({reason}). "
-            "Check the name; for a gated model run `hf auth login`."
+        raise type(refusal)(
+            f"{refusal} ({reason}). Check the name; for a gated one run `hf auth login`."
         ) from None
 
 

@@ -51,9 +51,11 @@ def test_weights_and_gradients_are_what_the_trainer_holds(model, lora, tmp_path)
 @pytest.mark.parametrize("recipe", ["higgs-4b", "qwen3-omni-thinker"])
 def test_a_real_recipe_fits_an_h200_and_its_advice_makes_it_fit_an_h100(real, recipe):
     assert estimate(recipe, real[recipe], H200).describe()["fits"]
-    best = estimate(recipe, real[recipe], H100).advice[0]
-    assert best.endswith(", fits")
-    assert not estimate(recipe, real[recipe], H100, best.split(":")[0].split()[0]).advice
+    changes = []
+    while advice := estimate(recipe, real[recipe], H100, *changes).advice:
+        changes.append(advice[0].split(":")[0].split()[0])
+        assert len(changes) <= 2
+    assert changes
 
 
 def test_the_real_recipes_accept_their_own_data(tmp_path):

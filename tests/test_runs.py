@@ -89,7 +89,10 @@ def test_ctrl_c_leaves_nothing_and_the_resumed_run_equals_an_undisturbed_one(tmp
 
     held.unlink()
     antiphon.train(recipe)
-    undisturbed = antiphon.train(recipe, f"output={tmp_path / 'undisturbed'}")
+    # Taking turns must change nothing either.
+    elsewhere = f"output={tmp_path / 'undisturbed'}"
+    undisturbed = antiphon.train(recipe, elsewhere, "placement.take_turns=true")
+    assert all("turn_seconds" in line for line in lines(undisturbed, "metrics"))
     assert len(list(run.glob("ledger/step-000004/*.superseded-1"))) == 3
     ours, theirs = lines(run, "samples"), lines(undisturbed, "samples")
     # Step 3 was sampled from the weights in the checkpoint, so it is kept; step 4 was not.

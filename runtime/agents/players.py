@@ -1,13 +1,12 @@
 """The two kinds of agent: a Python function, and a NeMo Gym agent behind a URL."""
 
 import copy
-import json
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from runtime.config.agent import AgentSettings
 from runtime.errors import EngineError
-from runtime.http_client import Client
+from runtime.http_client import Client, as_json
 from runtime.trajectory import Message, Row
 from runtime.user_code import Failure, call_apart, load_function
 
@@ -48,11 +47,11 @@ def player_of(settings: AgentSettings) -> Player:
 
 async def _run_on_gym(client: Client, task: Task, attempt: str) -> object:
     row = {"responses_create_params": {"input": task.messages}, **task.row}
-    body = json.loads(json.dumps(row | {"_ng_rollout_id": attempt}, default=str))
+    body = row | {"_ng_rollout_id": attempt}
     del body["prompt"]
     body.pop("_ng_attempt_index", None)  # Gym would add it to the id.
     try:
-        reply = (await client.send("POST", "/run", None, json=body)).json()
+        reply = (await client.send("POST", "/run", None, data=as_json(body))).json()
     except EngineError as error:
         return Failure(str(error))
     reward = reply.get("reward") if isinstance(reply, dict) else None

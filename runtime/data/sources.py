@@ -4,6 +4,7 @@ from pathlib import Path
 
 from runtime.data.formats import READERS
 from runtime.errors import DataError
+from runtime.models import from_hub
 
 HUB = "hf:/"
 
@@ -25,8 +26,6 @@ def _readable(files: list[Path]) -> list[Path]:
 
 def _download(path: Path) -> list[Path]:
     """Only data files are fetched. A dataset's loading script is never run."""
-    from huggingface_hub import errors, snapshot_download
-
     shown = str(path).replace(HUB, f"{HUB}/", 1)
     if len(path.parts) < 5 or path.parts[1] != "datasets":
         raise DataError(
@@ -35,16 +34,9 @@ def _download(path: Path) -> list[Path]:
         )
     name, _, revision = "/".join(path.parts[2:4]).partition("@")
     pattern = "/".join(path.parts[4:])
-    try:
-        folder = snapshot_download(
-            name, repo_type="dataset", revision=revision or None, allow_patterns=pattern
-        )
-    except (errors.HFValidationError, errors.HfHubHTTPError, OSError) as error:
-        reason = str(error).strip().splitlines()[0]
-        raise DataError(
-            f"the hub does not give you the dataset {name} ({reason}). Check the name; for a gated "
-            "one run `hf auth login`."
-        ) from None
-    if not (files := _readable(list(Path(folder).glob(pattern)))):
+    refusal = DataError(f"the hub does not give you the dataset {name}")
+    selection = {"repo_type": "dataset", "revision": revision or None, "allow_patterns": pattern}
+    folder = from_hub(name, refusal, **selection)
+    if not (files := _readable(list(folder.glob(pattern)))):
         raise DataError(f"{name} has no data file that matches {pattern}")
     return files

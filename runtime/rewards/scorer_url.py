@@ -2,12 +2,11 @@
 
 import asyncio
 import base64
-import json
 from collections.abc import Sequence
 from typing import Any
 
 from runtime.errors import EngineError
-from runtime.http_client import Client
+from runtime.http_client import Client, as_json
 from runtime.rewards.base import Sample
 from runtime.trajectory import Score
 from runtime.user_code import as_number
@@ -22,7 +21,7 @@ class HttpReward:
         body = await asyncio.to_thread(_encode, samples)
         try:
             async with asyncio.timeout(self._timeout):
-                reply = (await self._client.insist("", lambda: {"json": body})).json()
+                reply = (await self._client.insist("", lambda: {"data": body})).json()
         except EngineError as error:
             return [Score(None, str(error))] * len(samples)
         except TimeoutError:
@@ -42,5 +41,4 @@ def _encode(samples: Sequence[Sample]) -> Any:
         encoded = {key: base64.b64encode(file.data).decode() for key, file in media.items() if file}
         return {k: v for k, v in vars(sample).items() if v is not None} | encoded
 
-    # A Parquet row may hold dates and decimals.
-    return json.loads(json.dumps({"samples": list(map(fields, samples))}, default=str))
+    return as_json({"samples": list(map(fields, samples))})

@@ -43,6 +43,10 @@ class Log:
     def last(self) -> Line | None:
         return next((line for _, line in self._backwards()), None)
 
+    @property
+    def steps_done(self) -> int:
+        return int(line["step"]) + 1 if (line := self.last()) else 0
+
     def cut_from(self, step: int) -> None:
         """Drops the lines of `step` and later, and one that a crash left unfinished."""
         if self.file.exists():

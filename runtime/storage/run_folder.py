@@ -141,7 +141,7 @@ class RunFolder:
     def shortened_logs(self, step: int) -> list[Path]:
         """Those that, rewound to this checkpoint, lack its last step."""
         logs = self.metrics, self.samples
-        return [log.file for log in logs if (log.last() or {"step": -1})["step"] != step - 1]
+        return [log.file for log in logs if log.steps_done != step]
 
     def _refuse_changes(self, config: dict[str, Any], inputs: Mapping[str, str]) -> None:
         """Only results bind: a run that failed at the start may be corrected freely."""

@@ -40,7 +40,8 @@ class FlowSpec:
     def load(self, part: str) -> Any:
         """The caller moves it to the device, whole or in shards."""
         if self.model.random_weights:
-            return loading.random_model(self.family.folder / part, self.dtype, self.seed)
+            place = torch.device("cpu") if self.takes_turns or self.flow.shard else self.device
+            return loading.random_model(self.family.folder / part, self.dtype, self.seed, place)
         return loading.stored_model(self.family.folder / part, self.dtype)
 
 

@@ -44,7 +44,7 @@ def stored_model(folder: Path, dtype: torch.dtype) -> Any:
     return model.requires_grad_(False)
 
 
-def random_model(folder: Path, dtype: torch.dtype, seed: int) -> Any:
+def random_model(folder: Path, dtype: torch.dtype, seed: int, place: torch.device) -> Any:
     """Drawn on the CPU, so that every process gets the same, whatever its device."""
     model = empty_model(folder)
     exact = set(model._keep_in_fp32_modules or ())
@@ -52,7 +52,7 @@ def random_model(folder: Path, dtype: torch.dtype, seed: int) -> Any:
 
     def draw(name: str) -> Tensor:
         tensor = _draw(name, shapes[name], seed)
-        return tensor if exact.intersection(name.split(".")) else tensor.to(dtype)
+        return tensor.to(place, tensor.dtype if exact.intersection(name.split(".")) else dtype)
 
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:
         drawn = dict(zip(shapes, threads.map(draw, shapes), strict=True))
