@@ -27,7 +27,7 @@ class WeightSync:
         self._replicas: Mapping[str, Handle] = {}
         self._seated, self._connected = asyncio.Event(), asyncio.Event()
         self._refit = ""
-        self._drains = False
+        self._pause_limit = "timeout"
         self._loading: asyncio.Task[Any] | None = None
         self._notices: list[str] = []
 
@@ -54,7 +54,11 @@ class WeightSync:
         with suppress(RefitError):  # What a refit that failed left on its way.
             await self._loaded()
         descriptors = await self._ask("describe", lambda _: (), "start_timeout")
-        self._drains = any(theirs.drains for theirs in descriptors.values())
+        self._pause_limit = "timeout"
+        if any(theirs.drains for theirs in descriptors.values()):
+            self._pause_limit = "drain_timeout"
+        elif any(theirs.is_away for theirs in descriptors.values()):
+            self._pause_limit = "start_timeout"
         wanted = None if self._settings.transport == "auto" else self._settings.transport
         routes = {
             name: negotiate(ranks, theirs, name, wanted, turn)
@@ -67,8 +71,7 @@ class WeightSync:
 
     async def begin(self, links: Mapping[str, Link]) -> None:
         self._refit = uuid.uuid4().hex
-        limit = "drain_timeout" if self._drains else "timeout"
-        await self._ask("pause", lambda name: (self._refit, links[name]), limit)
+        await self._ask("pause", lambda name: (self._refit, links[name]), self._pause_limit)
 
     async def deliver(self, bucket: Bucket) -> None:
         """Returns once the bucket before is loaded. This one travels while the next is gathered."""
@@ -85,7 +88,7 @@ class WeightSync:
     async def vacate(self) -> None:
         """Has the replicas leave their GPUs until the next refit. A dead one already has."""
         with suppress(ReplicaLostError):
-            await self._ask("forget", lambda _: ())
+            await self._ask("forget", lambda _: (), "start_timeout")
 
     async def release(self) -> None:
         """Has the replicas leave their groups. One that cannot does so at its next refit."""

@@ -10,6 +10,7 @@ its interpreter, inside the quotes.
 
 import argparse
 import json
+import os
 import shlex
 import shutil
 import signal
@@ -26,6 +27,16 @@ from typing import Any
 from workloads import WORKLOADS
 
 from runtime.recipe import load_recipe
+
+# Loopback, and the allocator's settings that our own workers have.
+_FOR_BASELINES = {
+    **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo"),
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "THP_MEM_ALLOC_ENABLE": "1",
+    "MALLOC_TRIM_THRESHOLD_": str(2**40),
+    "MALLOC_TOP_PAD_": str(2**26),
+    "MALLOC_MMAP_MAX_": "0",
+}
 
 
 def gpu_gib() -> float:
@@ -81,7 +92,18 @@ def time_baseline(folder: Path, given: str) -> dict[str, Any]:
     name, _, command = given.partition("=")
     python, *more = shlex.split(command) or [sys.executable]
     program = Path(__file__).with_name("baselines") / f"{name}.py"
-    return json.loads(subprocess.check_output([python, program, folder, *more]).splitlines()[-1])
+    peak, environment = 0.0, os.environ | _FOR_BASELINES
+    with tempfile.TemporaryFile() as printed:
+        with subprocess.Popen(
+            [python, program, folder, *more], stdout=printed, env=environment
+        ) as run:
+            while run.poll() is None:
+                time.sleep(0.5)
+                peak = max(peak, gpu_gib())
+        if run.returncode:
+            sys.exit(run.returncode)
+        printed.seek(0)
+        return {"seconds": json.loads(printed.readlines()[-1]), "peak_gpu_gib": peak}
 
 
 def show(name: str, result: dict[str, Any]) -> None:

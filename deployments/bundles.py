@@ -5,18 +5,16 @@ still comes back as soon as it is ready.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from types import SimpleNamespace
 from typing import Any
 
 from deployments.client import Plain, as_raised, call
 from runtime.errors import AntiphonError
 
-type _Asked = list[tuple[Any, asyncio.Future[Any]]]
-
 
 class TakesBundles:
-    async def each(self, method: str, arguments: Sequence[Any]) -> AsyncIterator[Plain]:
+    async def each(self, method: str, arguments: list[Any]) -> AsyncIterator[Plain]:
         """Yields results and errors, by the place of their argument."""
 
         async def one(argument: Any) -> Any:
@@ -26,6 +24,7 @@ class TakesBundles:
                 return error
 
         places = {asyncio.create_task(one(given)): at for at, given in enumerate(arguments)}
+        arguments.clear()  # Each is freed as its call ends.
         try:
             while places:
                 done, _ = await asyncio.wait(places, return_when=asyncio.FIRST_COMPLETED)
@@ -42,7 +41,7 @@ class Bundling:
         """`method` takes one argument. Calls of any other go one by one."""
         self._handle, self._method = handle, method
         self._stream = handle.options(stream=True)
-        self._asked: _Asked = []
+        self._open: _Bundle | None = None
         self._sending: set[asyncio.Task[None]] = set()
 
     def __getattr__(self, method: str) -> Any:
@@ -50,37 +49,51 @@ class Bundling:
         return SimpleNamespace(remote=self._ask) if is_bundled else getattr(self._handle, method)
 
     def _ask(self, argument: Any) -> asyncio.Future[Any]:
-        if not self._asked:
-            task = asyncio.create_task(self._send())
-            self._sending.add(task)
+        if self._open is None:
+            self._open = _Bundle()
+            self._sending.add(task := asyncio.create_task(self._send(self._open)))
             task.add_done_callback(self._sending.discard)
-        self._asked.append((argument, asyncio.get_running_loop().create_future()))
-        return self._asked[-1][1]
+        return self._open.add(argument)
 
-    async def _send(self) -> None:
-        asked, self._asked = self._asked, []
-        answered = asyncio.gather(*(answer for _, answer in asked), return_exceptions=True)
-        receiving = asyncio.create_task(self._receive(asked))
-        await asyncio.wait([answered, receiving], return_when=asyncio.FIRST_COMPLETED)
-        if receiving.done():
-            error = asyncio.CancelledError() if receiving.cancelled() else receiving.exception()
-            for _, answer in asked:
-                _settle(answer, error)
-        elif any(answer.cancelled() for _, answer in asked):
-            receiving.cancel()
-        await asyncio.gather(receiving, return_exceptions=True)
-
-    async def _receive(self, asked: _Asked) -> None:
-        if len(asked) == 1:
-            _settle(asked[0][1], await call(self._handle, self._method, asked[0][0]))
-            return
-        replies = self._stream.each.remote(self._method, Plain([given for given, _ in asked]))
-        with as_raised(replies):
-            async for results in replies:
-                for at, result in results.items():
-                    _settle(asked[at][1], result)
+    async def _send(self, bundle: "_Bundle") -> None:
+        self._open, bundle.sender = None, asyncio.current_task()
+        try:
+            if len(bundle.arguments) == 1:
+                bundle.settle({0: await call(self._handle, self._method, bundle.arguments.pop())})
+                return
+            replies = self._stream.each.remote(self._method, Plain(bundle.arguments))
+            bundle.arguments = []
+            with as_raised(replies):
+                async for results in replies:
+                    bundle.settle(results)
+        except (Exception, asyncio.CancelledError) as error:
+            bundle.settle(dict.fromkeys(bundle.waiting, error))
 
 
-def _settle(answer: asyncio.Future[Any], result: Any) -> None:
-    if not answer.done():
-        (answer.set_exception if isinstance(result, BaseException) else answer.set_result)(result)
+class _Bundle:
+    """Keeps nothing of a call that has ended, whose result may be a lot of media."""
+
+    def __init__(self) -> None:
+        self.arguments: list[Any] = []
+        self.waiting: dict[int, asyncio.Future[Any]] = {}
+        self.sender: asyncio.Task[Any] | None = None
+        self._is_wanted = True
+
+    def add(self, argument: Any) -> asyncio.Future[Any]:
+        def ended(answer: asyncio.Future[Any], at: int = len(self.arguments)) -> None:
+            del self.waiting[at]
+            self._is_wanted &= not answer.cancelled()
+            if self.sender and not (self.waiting or self._is_wanted):
+                self.sender.cancel()
+
+        answer = self.waiting[len(self.arguments)] = asyncio.get_running_loop().create_future()
+        answer.add_done_callback(ended)
+        self.arguments.append(argument)
+        return answer
+
+    def settle(self, results: dict[int, Any]) -> None:
+        while results:
+            at, result = results.popitem()
+            if (answer := self.waiting.get(at)) and not answer.done():
+                is_error = isinstance(result, BaseException)
+                (answer.set_exception if is_error else answer.set_result)(result)

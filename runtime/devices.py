@@ -65,6 +65,13 @@ def compute_dtype(model: ModelSettings, device: str) -> torch.dtype:
     return dtype
 
 
+def prepare_compiler() -> None:
+    # Each model shape, dtype and grad mode is a variant of its own.
+    torch._dynamo.config.recompile_limit = 64
+    # Or, while one thread compiles, every compiled call on another would raise.
+    torch._dynamo.config.force_compile_during_fx_trace = True
+
+
 def fused[**P, R](
     *by_rows: int, any_shape: bool = False, combine: bool = False
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
@@ -78,8 +85,7 @@ def fused[**P, R](
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         @functools.cache
         def compiled() -> Callable[..., Any]:
-            # Each model shape, dtype and grad mode is a variant of its own.
-            torch._dynamo.config.recompile_limit = 64
+            prepare_compiler()
             options: dict[str, Any] = _OPTIONS | {"combo_kernels": combine}
             return torch.compile(function, dynamic=any_shape, fullgraph=True, options=options)
 

@@ -21,6 +21,7 @@ def launch(port: int) -> subprocess.Popen[bytes]:
     command = [sys.executable, "-m", "sglang.launch_server", "--model-path", str(model)]
     command += ["--load-format", "dummy", "--skip-tokenizer-init", "--skip-server-warmup"]
     command += ["--host", "127.0.0.1", "--port", str(port), "--grammar-backend", "none"]
+    command += ["--mem-fraction-static", "0.5"]
     return subprocess.Popen([*command, *sys.argv[2:]], stdout=sys.stderr)
 
 

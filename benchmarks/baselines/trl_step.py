@@ -2,6 +2,7 @@
 
 import json
 import random
+import sys
 from itertools import pairwise
 
 import torch
@@ -15,6 +16,9 @@ ROWS_A_MICROBATCH = 16
 
 def main() -> None:
     rollout, ends, on_gpu = SETTINGS["rollout"], [0.0], DEVICE == "cuda"
+
+    if {length for step in LENGTHS for length in step} != {rollout["max_length"]}:
+        sys.exit("TRL cannot be given a length for each sample")
 
     class Ends(TrainerCallback):
         def on_step_end(self, *_: object, **__: object) -> None:

@@ -32,6 +32,8 @@ def backbone() -> tuple[dict[str, Any], int, int]:
     """Its config, with the cells of a step and the tokens of a prompt."""
     config, first = config_of(), (FOLDER / "train.jsonl").read_text().partition("\n")[0]
     prompt = len(json.loads(first)["prompt"].split())
+    if "num_experts" in config:
+        sys.exit("this baseline has only a dense model")
     if audio := config.get("audio_encoder_config"):
         cells = audio["num_codebooks"]
         return (
@@ -66,5 +68,4 @@ class Clock:
     def report(self) -> None:
         steady = self.steps[1:]
         seconds = {name: fmean(step[name] for step in steady) for name in steady[0]}
-        peak = torch.cuda.max_memory_reserved() / 2**30 if torch.cuda.is_initialized() else 0
-        print(json.dumps({"seconds": seconds, "peak_gpu_gib": peak}))
+        print(json.dumps(seconds))

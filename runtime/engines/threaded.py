@@ -73,7 +73,8 @@ class ThreadedEngine:
         self._has_weights = self._paused = self._advancing = False
 
     async def describe(self) -> Descriptor:
-        return dataclasses.replace(self._descriptor, link=self._receiver.link)
+        link, is_away = self._receiver.link, self._visitor is not None
+        return dataclasses.replace(self._descriptor, link=link, is_away=is_away)
 
     async def generate(self, request: Request) -> list[Trajectory]:
         job = Job(request)

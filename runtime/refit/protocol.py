@@ -32,6 +32,8 @@ class Descriptor:
     """The id of the `Link` that it has open."""
     drains: bool = False
     """Whether it must finish its running groups before a refit."""
+    is_away: bool = False
+    """Whether it must first come back to its GPU, which the first time means compiling."""
     needs_blank: bool = False
     """Whether it can prove a refit only after one of zeros."""
     protocol: int = 2

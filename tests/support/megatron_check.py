@@ -19,11 +19,11 @@ from runtime.config.engine import EngineSettings
 from runtime.config.run import ModelSettings
 from runtime.engines.base import EngineSpec
 from runtime.engines.megatron.engine import MegatronEngine
-from runtime.errors import EngineError
+from runtime.errors import EngineError, NoWeightsError
 from runtime.families import load_family
 from runtime.training import cpu
 from runtime.trajectory import Stop, Version
-from tests.support.models import WRITERS, Reference
+from tests.support.models import Reference, write_text
 from tests.support.parts import DEVICE, refit, replay, request_of, tensors_of
 
 DTYPE, TOLERANCE = ("bfloat16", 0.15) if DEVICE.type == "cuda" else ("float32", 1e-4)
@@ -74,7 +74,7 @@ def assert_matches(folder, request, sample, steps=slice(None)):
 
 
 async def check(kind, folder):
-    old, new = (WRITERS[kind](folder / f"{kind}-{seed}", seed=seed) for seed in range(2))
+    old, new = (write_text(folder / f"{kind}-{seed}", kind, seed) for seed in range(2))
     family, dtype = load_family(str(old)), getattr(torch, DTYPE)
     model = ModelSettings(path=str(old), dtype=DTYPE)
     spec = EngineSpec(model, EngineSettings(), DEVICE.type, False, 16, 1024)
@@ -104,9 +104,26 @@ async def check(kind, folder):
         assert_matches(old, long, sample, slice(switch))
         assert_matches(new, long, sample, slice(switch, None))
 
+    # A refit that fails, with a sample under way.
+    lost = asyncio.create_task(engine.generate(long))
+    await engine.generate(request_of(8, max_length=3))
+    await engine._in_turn(engine._session.suspend)
+    await engine.forget()
+    assert isinstance(await error_of(lost), NoWeightsError)
+    await refit(engine, first, Version(3, 0))
+    assert_matches(old, requests[1], (await engine.generate(requests[1]))[0])
+
     too_long = request_of(*[4] * (family.backbone.context + 1))
-    (refusal,) = await asyncio.gather(engine.generate(too_long), return_exceptions=True)
-    assert isinstance(refusal, EngineError) and not engine._session._staged
+    assert isinstance(await error_of(engine.generate(too_long)), EngineError)
+    assert not engine._session._staged
+    engine._session._engine.controller.inference_wrapped_model.model.forward = lambda *_, **__: (
+        1 / 0
+    )
+    assert "division by zero" in str(await error_of(engine.generate(long)))
+
+
+async def error_of(work):
+    return (await asyncio.wait_for(asyncio.gather(work, return_exceptions=True), 60))[0]
 
 
 if DEVICE.type == "cpu":

@@ -115,9 +115,9 @@ class Scheduler:
                 continue
             if not self._has_room_for(job):
                 break
-            self._waiting.popleft()
             if not job.samples:
                 self._place(job)
+            self._waiting.popleft()
             self._samples += job.samples
             self._table, job.samples = np.concatenate([self._table, job.table]), []
         if len(self._samples) == before:

@@ -10,6 +10,7 @@ import multiprocessing
 import threading
 import uuid
 from collections.abc import Awaitable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -74,19 +75,18 @@ class Session:
         self._run(self._engine.wait_until(EngineState.RUNNING))
 
     def advance(self, steps: int) -> None:
+        """Only here are requests aborted: a suspended engine would crash on that."""
+        for job in [job for job in self._jobs if job.result.done()]:
+            self._jobs.pop(job).cancel()
         self._run(asyncio.sleep(_TURN_SECONDS))
         for job, task in list(self._jobs.items()):
-            if job.result.cancelled():
-                self._jobs.pop(job).cancel()
-            elif task.done():
+            if task.done():
                 error = self._jobs.pop(job).exception()
                 job.done = {} if error else dict(enumerate(task.result()))
                 job.settle(error.exceptions[0] if isinstance(error, ExceptionGroup) else error)
 
     def fail(self, error: BaseException) -> None:
-        while self._jobs:
-            job, task = self._jobs.popitem()
-            task.cancel()
+        for job in self._jobs:
             job.settle(error)
 
     def stage(
@@ -138,12 +138,13 @@ class Session:
 
     def _run(self, work: Awaitable[None]) -> None:
         task, running = asyncio.ensure_future(work, loop=self._loop), self._engine.engine_loop_task
-        self._loop.run_until_complete(
-            asyncio.wait([task, running], return_when=asyncio.FIRST_COMPLETED)
-        )
-        if running.done():
+        with suppress(SystemExit):  # Which is what megatron-core turns any error into.
+            either = asyncio.wait([task, running], return_when=asyncio.FIRST_COMPLETED)
+            self._loop.run_until_complete(either)
+        if running.done() or not task.done():
             task.cancel()
-            raise EngineError(f"megatron-core's engine stopped: {running.exception()!r}")
+            cause = running.done() and (error := running.exception()) and error.__context__
+            raise EngineError(f"megatron-core's engine stopped: {cause or 'see its log'}")
 
 
 def _start_coordinator(requests: int) -> str:

@@ -24,7 +24,7 @@ _SGLANG = (
 )
 _NOT_INHERITED = ("PYTHONPATH", "PYTHONHOME", "RAY_AUTH_TOKEN", KEY_VARIABLE)
 _SHARE_OF_A_SHARED_GPU = "0.3"
-_PORTS = range(20_000, 22_000)
+_PORTS = range(20_000, 22_000, 4)
 _CHECK_SECONDS = 20
 _MOST_FAILED_CHECKS = 3
 
@@ -43,7 +43,7 @@ class ServerProcess:
         return self._child.is_alive
 
     def start(self) -> None:
-        port, key = _spare_port(), secrets.token_hex(32)
+        port, key = _spare_ports(), secrets.token_hex(32)
         self.client = Client(f"http://127.0.0.1:{port}", key)
         environment = self._environment() | {"SGLANG_OMNI_ADMIN_KEY": key}
         if self._spec.settings.kind == "sglang-diffusion":
@@ -92,8 +92,8 @@ class ServerProcess:
             program = ["-m", "sglang.multimodal_gen.runtime.launch_server"]
             # Merged into bfloat16 weights, a small adapter would be rounded away.
             options += ["--lora-merge-mode", "dynamic", "--num-gpus", str(max(settings.gpus, 1))]
-            options += ["--strict-ports", "true", "--scheduler-port", str(_spare_port())]
-            options += ["--master-port", str(_spare_port())]
+            options += ["--scheduler-port", str(port + 2), "--master-port", str(port + 3)]
+            options += ["--strict-ports", "true"]
         else:
             program = ["-m", "sglang_omni.cli", "serve"]
         address = ["--host", "127.0.0.1", "--port", str(port)]
@@ -127,14 +127,14 @@ class ServerProcess:
         return said.decode().split()[-1]
 
 
-def _spare_port() -> int:
-    """Below the range that outgoing connections take from, since a server binds it minutes later.
+def _spare_ports() -> int:
+    """The first of four, since sglang-diffusion takes that many. SGLang adds 10,000 for another.
 
-    SGLang also derives a second port by adding 10,000.
+    They are below the range that outgoing connections take from, as a server binds them much later.
     """
     while True:
-        with (
-            suppress(OSError),
-            socket.create_server(("127.0.0.1", secrets.choice(_PORTS))) as spare,
-        ):
-            return int(spare.getsockname()[1])
+        with suppress(OSError):
+            first = secrets.choice(_PORTS)
+            for port in range(first, first + _PORTS.step):
+                socket.create_server(("127.0.0.1", port)).close()
+            return first

@@ -9,7 +9,7 @@ import torch
 from runtime.config.flow import FlowSettings
 from runtime.config.run import ModelSettings
 from runtime.config.train import LoraSettings
-from runtime.devices import compute_dtype
+from runtime.devices import compute_dtype, prepare_compiler
 from runtime.families.flow import loading
 from runtime.families.flow.base import LATENTS, FlowFamily, Streams, Text
 from runtime.families.flow.transition import Gaussian, transition
@@ -56,6 +56,7 @@ class Denoiser:
         self._parked = [(weight, weight.data) for weight in frozen]
         self.leave()
         if spec.compiles and not spec.flow.shard:
+            prepare_compiler()
             # The first block and the last differ from the rest, and would each be compiled apart.
             for block in self.model.transformer_blocks[1:-1]:
                 block.compile(dynamic=True)

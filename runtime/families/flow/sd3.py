@@ -56,7 +56,8 @@ class StableDiffusion3(base.FlowFamily):
         texts: Sequence[Text],
     ) -> list[Streams]:
         """Its text encoders pad to one length, so that all texts can go in one batch."""
-        if len({text["tokens"].shape for text in texts}) > 1:
+        # Sharded ranks must make equally many passes, whatever their texts.
+        if len(texts) > 1 and (flow.shard or len({text["tokens"].shape for text in texts}) > 1):
             return super().predict_each(model, flow, x, sigma, texts)
         tokens, pooled = (
             torch.cat([for_batch(text[key], x[LATENTS], model.dtype) for text in texts])
