@@ -54,7 +54,7 @@ def train_base(model: Any, /) -> None:
 if __name__ == "__main__":
     torch.manual_seed(0)
     for part in ("transformer", "vae", "audio_vae"):
-        model = random_model(HERE / "model" / part, torch.float32, seed=0)
+        model = random_model(HERE / "model" / part, torch.float32, 0, torch.device("cpu"))
         if train := {"transformer": train_base, "vae": train_decoder}.get(part):
             train(model)
         weights = {name: tensor.half() for name, tensor in model.state_dict().items()}
