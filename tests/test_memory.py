@@ -30,10 +30,15 @@ def estimate(recipe, model, gpu, *overrides):
     return estimate_memory(settings, family, 512, gpu)
 
 
-@pytest.mark.parametrize(("name", "prompt", "peak"), [("text", 512, 68.3), ("speech", 35, 127.4)])
-def test_the_benchmarks_are_estimated_near_their_measured_peaks(name, prompt, peak, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "prompt", "tokens", "peak"), [("text", 512, 8192, 68.3), ("speech", 35, 5120, 118.9)]
+)
+def test_the_benchmarks_are_estimated_near_their_measured_peaks(
+    name, prompt, tokens, peak, tmp_path
+):
     (tmp_path / "recipe.yaml").write_text(json.dumps(workloads.WORKLOADS[name](tmp_path, {}, 1)))
-    settings, family = load_recipe(tmp_path / "recipe.yaml"), load_family(str(tmp_path / "model"))
+    settings = load_recipe(tmp_path / "recipe.yaml", [f"train.tokens_per_microbatch={tokens}"])
+    family = load_family(str(tmp_path / "model"))
     assert estimate_memory(settings, family, prompt, H200).total == pytest.approx(peak, rel=0.05)
 
 

@@ -42,6 +42,7 @@ class FlowFamily(ABC):
     """How the names of the layers that get LoRA end."""
     sized_by: ClassVar[tuple[str, ...]] = ("height", "width")
     """Which of the settings of size apply to it."""
+    gains_from_compiling: ClassVar[bool] = False
 
     def __init__(self, folder: Path, parts: Sequence[str], *, is_toy: bool = False) -> None:
         """A toy was trained on `word_encoder`'s vectors, and has no text encoder."""

@@ -35,7 +35,7 @@ class FlowSpec:
 
     @property
     def compiles(self) -> bool:
-        return self.flow.compile and self.device.type == "cuda"
+        return self.flow.compile and self.family.gains_from_compiling and self.device.type == "cuda"
 
     def load(self, part: str) -> Any:
         """The caller moves it to the device, whole or in shards."""

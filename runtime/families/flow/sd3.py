@@ -21,6 +21,7 @@ class StableDiffusion3(base.FlowFamily):
         *base.FlowFamily.known_parts,
         *("text_encoder_2", "text_encoder_3", "tokenizer_2", "tokenizer_3"),
     )
+    gains_from_compiling = True
     adapted = base.JOINT_ATTENTION
 
     def check(self, flow: FlowSettings) -> None:
