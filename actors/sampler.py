@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -114,8 +115,7 @@ class Sampler:
 
         timeout = self._settings.rollout.timeout
         try:
-            async with asyncio.timeout(timeout):
-                return await _persist(on_idlest, self._engine_turns, request, "the engine")
+            return await _persist(on_idlest, self._engine_turns, request, "the engine", timeout)
         except TimeoutError:
             raise EngineError(
                 f"prompt {request.prompt.id} was not generated in rollout.timeout={timeout} s"
@@ -144,23 +144,20 @@ class Sampler:
 
 
 async def _persist[T](
-    ask: Callable[[], Awaitable[T]],
-    turns: Turns,
-    request: Request,
-    who: str,
-    seconds: float | None = None,
+    ask: Callable[[], Awaitable[T]], turns: Turns, request: Request, who: str, seconds: float
 ) -> T:
-    deaths = 0
-    while deaths < _DEATHS_IN_COMPANY + _DEATHS_ALONE:
-        try:
+    """Each try has `seconds` from its turn on, since going alone means a long wait for one."""
+    for deaths in range(most := _DEATHS_IN_COMPANY + _DEATHS_ALONE):
+        with suppress(ReplicaLostError):
             async with turns.take(alone=deaths >= _DEATHS_IN_COMPANY), asyncio.timeout(seconds):
-                return await ask()
-        except (BusyError, ReplicaLostError) as error:
-            deaths += isinstance(error, ReplicaLostError)
-            await asyncio.sleep(_RETRY_SECONDS)
+                while True:
+                    with suppress(BusyError):
+                        return await ask()
+                    await asyncio.sleep(_RETRY_SECONDS)
+        await asyncio.sleep(_RETRY_SECONDS)
     row = request.prompt.id
     way_out = "It is held out" if request.is_evaluation else f"Add it to data.skip=[{row}] to go on"
     raise EngineError(
-        f"{who} died {deaths} times on prompt {row}, the last {_DEATHS_ALONE} with nothing else to "
+        f"{who} died {most} times on prompt {row}, the last {_DEATHS_ALONE} with nothing else to "
         f"do. It may be out of memory, or frozen. {way_out}."
     )

@@ -59,6 +59,9 @@ def as_raised(response: Any) -> Iterator[None]:
     try:
         yield
     except asyncio.CancelledError:
+        if (task := asyncio.current_task()) and not task.cancelling():
+            # Serve reports the replica's cancellation as ours, which would end a task in silence.
+            raise ReplicaLostError("it cancelled the call") from None
         ray.cancel(response) if isinstance(response, ray.ObjectRef) else response.cancel()
         raise
     except RayTaskError as error:

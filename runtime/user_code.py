@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future, InvalidStateError
 from contextlib import contextmanager, suppress
+from contextvars import Context
 from dataclasses import dataclass
 from functools import cache
 from numbers import Real
@@ -108,7 +109,10 @@ async def call_apart(
             outcome.set_result(result)
 
     _shared_loop()
-    _THREADS.run(call)
+    if own_loop:  # Nor does it find what an earlier call left in a thread's local storage.
+        threading.Thread(target=call, daemon=True).start()
+    else:
+        _THREADS.run(call)
     return await asyncio.wrap_future(outcome)
 
 
@@ -129,7 +133,7 @@ class _Threads:
 
     def _work(self) -> None:
         while True:
-            self._calls.get()()
+            Context().run(self._calls.get())
             self._idle.release()
 
 

@@ -1,10 +1,11 @@
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 
 from deployments import apps
 from deployments.bundles import Bundling
-from deployments.client import call
+from deployments.client import Local, call
 from runtime.errors import BusyError, ReplicaLostError
 from tests.support.echo import Echo
 
@@ -32,7 +33,16 @@ async def test_calls_in_one_bundle_end_apart_and_are_cancelled_together(handle):
             await asyncio.sleep(0.05)
 
 
-async def test_a_death_fails_every_call_of_its_bundle(handle):
-    asked = (call(handle, "answer", given) for given in ("wait", "die"))
-    errors = await asyncio.gather(*asked, return_exceptions=True)
-    assert list(map(type, errors)) == [ReplicaLostError] * 2
+async def test_a_death_fails_every_call_of_its_bundle_that_has_not_ended(handle):
+    quick, *slow = (asyncio.create_task(call(handle, "answer", x)) for x in (7, "wait", "wait"))
+    assert await quick == 7
+    errors = await asyncio.gather(*slow, call(handle, "answer", "die"), return_exceptions=True)
+    assert list(map(type, errors)) == [ReplicaLostError] * 3
+
+
+async def test_a_call_that_the_replica_cancels_is_lost_and_does_not_end_its_caller_in_silence():
+    async def answer():
+        raise asyncio.CancelledError
+
+    with pytest.raises(ReplicaLostError):
+        await call(Local(SimpleNamespace(answer=answer)), "answer")

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from runtime.config.engine import PAGE
-from runtime.engines.embedded import scheduler
+from runtime.engines.embedded import attention, scheduler
 from runtime.engines.embedded.sampling import draw, random_stream
 from runtime.engines.embedded.slots import Slots
 from runtime.errors import EngineError, NoWeightsError
@@ -27,7 +27,8 @@ def assert_matches(reference, request, sample, steps=slice(None)):
     np.testing.assert_allclose(sample.logprobs[steps], expected.detach()[steps], atol=1e-4, rtol=0)
 
 
-async def test_matches_transformers_while_groups_come_and_go(model):
+async def test_matches_transformers_while_groups_come_and_go(model, monkeypatch):
+    monkeypatch.setattr(attention, "_SMALL_TILE", (2, 8))
     engine = await loaded_engine(model, samples=7, tokens=576)
     family, reference = load_family(str(model)), Reference(model)
     requests = [

@@ -1,4 +1,5 @@
 import asyncio
+import contextvars
 import subprocess
 import sys
 import threading
@@ -12,6 +13,7 @@ from runtime.errors import SettingsError
 from runtime.rewards.base import Sample
 from runtime.rewards.function import FunctionReward
 from runtime.rewards.settings import PythonSettings
+from runtime.user_code import call_apart
 from tests.test_batching import assert_released
 
 
@@ -124,3 +126,17 @@ async def test_a_function_comes_from_a_file_with_its_neighbours_or_from_a_module
 def test_a_function_that_cannot_work_is_refused_up_front(reference, message):
     with pytest.raises(SettingsError, match=message):
         PythonSettings(function=reference).check()
+
+
+async def test_no_call_finds_anothers_context_nor_an_agent_its_thread():
+    variable, local = contextvars.ContextVar("key"), threading.local()
+
+    def remember(key):
+        found = variable.get(None), getattr(local, "key", None)
+        variable.set(key)
+        local.key = key
+        return found
+
+    for key in range(1, 9):
+        assert (await call_apart(remember, key))[0] is None
+        assert await call_apart(remember, key, own_loop=True) == (None, None)

@@ -6,10 +6,12 @@ from pathlib import Path
 import pytest
 
 from actors.rollouts import Rollouts
+from actors.sampler import _persist
 from antiphon import prepare
 from deployments.catalogue import apps_of
 from deployments.client import Local
 from placement.plan import make_plan
+from runtime.bounds import Turns
 from runtime.data import order
 from runtime.errors import EngineError, ReplicaLostError
 from runtime.recipe import load_recipe
@@ -91,6 +93,16 @@ async def test_a_prompt_that_kills_the_engine_is_told_from_its_company_and_set_a
         await groups_of(await started(recipe, meddle=fragile))
     groups = await groups_of(await started(recipe, f"data.skip=[{killer}]", meddle=fragile))
     assert [group.prompt.id for group in groups] == [rows(i, 1, [killer])[0] for i in range(4)]
+
+
+async def test_the_wait_for_a_turn_is_not_held_against_a_prompt():
+    async def answer():
+        return 7
+
+    async with (turns := Turns(1)).take():
+        waiting = asyncio.create_task(_persist(answer, turns, None, "the engine", seconds=0.01))
+        await asyncio.sleep(0.05)
+    assert await waiting == 7
 
 
 async def test_an_evaluation_has_its_own_rewards_and_the_best_asks_for_a_checkpoint(

@@ -72,7 +72,7 @@ class RolloutSettings(Section):
     ignore_stop: bool = False
     """Runs every sample to `max_length`, for benchmarks."""
     timeout: PositiveFloat = 1800
-    """Seconds that one group may take to generate, waiting included."""
+    """Seconds that one group may take to generate, its wait in the replica's queue included."""
 
     @model_validator(mode="after")
     def _sampling_is_neutral(self) -> Self:

@@ -171,12 +171,15 @@ def distribute[B: Branch](
         batches: list[list[Tree[B]]] = [[] for _ in range(count)]
         loads = [(0, index) for index in range(count)]
         for size, piece in sized:
+            for _ in range(ranks if loads[0][0] + size > budget else 0):
+                heapq.heappush(loads, (0, len(batches)))
+                batches.append([])
             load, lightest = loads[0]
             batches[lightest].append(piece)
             heapq.heapreplace(loads, (load + size, lightest))
-        if max(loads)[0] <= budget:
+        if len(batches) == count:
             return [batches[rank::ranks] for rank in range(ranks)]
-        count += ranks
+        count = len(batches)  # Those that were opened late are light, so it is all dealt again.
 
 
 def _split[B: Branch](tree: Tree[B], budget: int) -> Iterator[Tree[B]]:

@@ -57,25 +57,41 @@ def attention(spans: Spans) -> Attend:
         from runtime.engines.embedded.kernel import attend_tiles
 
         return partial(attend_tiles, spans)
-    parts = [_GatheredSpan(spans, span) for span in range(2)]
+    parts = [_Gathered(spans, span, tiles) for span in range(2) for tiles in _alike(spans, span)]
 
     def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        (shared, of_shared), (own, of_own) = (part(queries, keys, values) for part in parts)
-        merged = torch.lerp(own, shared, torch.sigmoid(of_shared - of_own)[..., None])
+        outputs = torch.empty(2, *queries.shape)
+        log_sums = torch.empty(outputs.shape[:-1])
+        for part in parts:
+            outputs[part.place], log_sums[part.place] = part(queries, keys, values)
+        merged = torch.lerp(
+            outputs[1], outputs[0], (log_sums[0] - log_sums[1]).sigmoid()[..., None]
+        )
         return merged.flatten(1).to(queries.dtype)
 
     return attend
 
 
-class _GatheredSpan:
-    """The CPU's way: one span of every tile, padded into a batch."""
+def _alike(spans: Spans, span: int) -> list[Tensor]:
+    """Sorts a span's tiles by height and length, so that a long one does not pad all the rest."""
+    tiles = spans.tiles[(spans.tiles[:, 0] == span) & (spans.tiles[:, 2] > 0)]
+    _, first, count = tiles.T
+    sizes = torch.stack([count, spans.lengths[first + count - 1, span]], dim=1)
+    kinds = (sizes / torch.tensor(_SMALL_TILE)).clamp(min=1).log2().ceil()
+    kinds = 64 * kinds[:, 0] + kinds[:, 1]
+    return [tiles[kinds == kind] for kind in kinds.unique()]
 
-    def __init__(self, spans: Spans, span: int) -> None:
-        _, first, count = spans.tiles[(spans.tiles[:, 0] == span) & (spans.tiles[:, 2] > 0)].T
+
+class _Gathered:
+    """The CPU's way: some tiles of one span, padded into a batch."""
+
+    def __init__(self, spans: Spans, span: int, tiles: Tensor) -> None:
+        _, first, count = tiles.T
         places = torch.arange(int(count.max()))
         real = places < count[:, None]
         self._rows = first[:, None] + places * real
         self._real = real.flatten().nonzero()[:, 0]
+        self.place = span, self._rows[real]
         lengths = spans.lengths[self._rows, span]
         offsets = torch.arange(max(int(lengths.max()), 1))
         hidden = offsets >= lengths[..., None]
@@ -105,3 +121,5 @@ class _GatheredSpan:
 
 # Finite, so an empty span gets no weight instead of NaN.
 _NEVER = -1e30
+# The rows and the length up to which padding costs less than another batch.
+_SMALL_TILE = 16, 64
