@@ -136,7 +136,7 @@ def _neighbours(
 ) -> dict[str, float]:
     engine, ranks = settings.engine, settings.train.parallel.ranks
     dtype = compute_dtype(settings.model, "cuda")
-    replicas = 0 if engine.gpus or engine.is_attached else math.ceil(engine.replicas / ranks)
+    replicas = 0 if _is_apart(settings) else math.ceil(engine.replicas / ranks)
     per_token = cache_bytes_per_token(family.backbone, dtype)
     _, wanted = settings.engine_size(longest_prompt)
     share = cache_share(beside_trainer=not settings.placement.take_turns)
@@ -147,6 +147,11 @@ def _neighbours(
         "kv_cache": replicas * slots * per_token,
         "rewards": scorers * (_REWARD_MODEL + _PROCESS),
     }
+
+
+def _is_apart(settings: Settings) -> bool:
+    engine = settings.engine
+    return bool(engine.gpus or engine.is_attached or settings.placement.separate_nodes)
 
 
 def _savings(settings: Settings, shape: Backbone) -> Iterator[tuple[str, Settings]]:
@@ -160,9 +165,10 @@ def _savings(settings: Settings, shape: Backbone) -> Iterator[tuple[str, Setting
     tokens = max(train.tokens_per_microbatch // 4, 1)
     yield f"train.tokens_per_microbatch={tokens}", with_train(tokens_per_microbatch=tokens)
     yield f"train.lora={LoraSettings().rank}", with_train(lora=train.lora or LoraSettings())
-    apart = engine.model_copy(update={"gpus": engine.gpus or 1})
-    yield "engine.gpus=1 (more GPUs)", settings.model_copy(update={"engine": apart})
-    if engine.kind == "embedded" and not settings.rollout.max_staleness:
+    if not settings.placement.take_turns:
+        apart = engine.model_copy(update={"gpus": engine.gpus or 1})
+        yield "engine.gpus=1 (more GPUs)", settings.model_copy(update={"engine": apart})
+    if engine.kind == "embedded" and not (settings.rollout.max_staleness or _is_apart(settings)):
         turns = settings.placement.model_copy(update={"take_turns": True})
         yield "placement.take_turns=true", settings.model_copy(update={"placement": turns})
     for axis in ("data", "expert", "tensor", "pipeline"):

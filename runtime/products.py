@@ -14,7 +14,7 @@ _HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _NARROWEST = 512
 
 
-def suits_onednn(weight: Tensor) -> bool:
+def _suits_onednn(weight: Tensor) -> bool:
     if weight.is_cuda or weight.dtype != torch.float32:
         return False
     return _HAS_AVX512 and min(weight.shape) >= _NARROWEST
@@ -22,9 +22,9 @@ def suits_onednn(weight: Tensor) -> bool:
 
 def linear(rows: Tensor, weight: Tensor) -> Tensor:
     """`rows @ weight.T`, with a gradient."""
-    if suits_onednn(weight):
-        product: Tensor = _OneDnnLinear.apply(rows.flatten(0, -2), weight)  # type: ignore[no-untyped-call]
-        return product.view(*rows.shape[:-1], len(weight))
+    if _suits_onednn(weight):
+        flat: Tensor = _OneDnnLinear.apply(rows.flatten(0, -2), weight)  # type: ignore[no-untyped-call]
+        return flat.view(*rows.shape[:-1], len(weight))
     if (total := gradient_total(weight)) is not None:
         summing: Tensor = _SummingLinear.apply(rows, weight, total)  # type: ignore[no-untyped-call]
         return summing
@@ -38,9 +38,9 @@ def fp32_logits(hidden: Tensor, head: Tensor) -> Tensor:
     return linear(hidden.float(), head.float())
 
 
-def gradients(upstream: Tensor, rows: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Of `linear`'s rows and weight, where it `suits_onednn`."""
-    return _onednn(upstream, weight.T), _onednn(upstream.T, rows.T)
+def product(rows: Tensor, weight: Tensor) -> Tensor:
+    """`rows @ weight.T`, with no gradient."""
+    return _onednn(rows, weight) if _suits_onednn(weight) else rows @ weight.T
 
 
 def gradient_total(weight: Tensor) -> Tensor | None:
@@ -51,7 +51,9 @@ def gradient_total(weight: Tensor) -> Tensor | None:
 
 def add_gradient(total: Tensor, upstream: Tensor, rows: Tensor) -> None:
     """Spares writing a weight's gradient out, rounded, and reading it back."""
-    if total.dtype == rows.dtype:
+    if _suits_onednn(total):
+        total += _onednn(upstream.T, rows.T)
+    elif total.dtype == rows.dtype:
         total.addmm_(upstream.T, rows)
     else:
         torch.addmm(total, upstream.T, rows, out_dtype=total.dtype, out=total)
@@ -79,9 +81,10 @@ class _OneDnnLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
-        return gradients(upstream, *context.saved_tensors)
+        rows, weight = context.saved_tensors
+        return _onednn(upstream, weight.T), _onednn(upstream.T, rows.T)
 
 
 def _onednn(rows: Tensor, weight: Tensor) -> Tensor:
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
-    return product
+    result: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
+    return result

@@ -239,6 +239,17 @@ async def test_taking_turns_leaves_only_the_adapter_and_changes_nothing(pipeline
     assert take_step(plain, settings, await roll_out(engine, 1))["logprob_gap"] < 1e-6
 
 
+async def test_a_compiled_model_scores_the_old_policy_with_the_gradients_own_graph(
+    pipelines, monkeypatch
+):
+    settings = settings_of(pipelines["sd3"], train={"updates": 2, "lr": 0})
+    trainer, engine = await started(settings)
+    groups, modes = await roll_out(engine), set()
+    monkeypatch.setattr(type(trainer.spec), "compiles", True)
+    trainer._model.register_forward_hook(lambda *_: modes.add(torch.is_grad_enabled()))
+    assert take_step(trainer, settings, groups)["clipped"] == 0 and modes == {True}
+
+
 async def test_the_step_that_a_group_shares_is_computed_once_for_the_same_gradient(pipeline):
     settings = settings_of(pipeline)
     shared, engine = await started(settings)

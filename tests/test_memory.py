@@ -63,6 +63,15 @@ def test_a_real_recipe_fits_an_h200_and_its_advice_makes_it_fit_an_h100(real, re
     assert changes
 
 
+@pytest.mark.parametrize("placement", ["separate_nodes", "take_turns"])
+def test_all_advice_is_accepted_and_an_engine_elsewhere_takes_no_room(real, placement):
+    given = "qwen3-omni-thinker", real["qwen3-omni-thinker"], 20, f"placement.{placement}=true"
+    first = estimate(*given)
+    assert first.advice and (first.parts["engine"] == 0) == (placement == "separate_nodes")
+    for line in first.advice:
+        assert estimate(*given, line.split(":")[0].split()[0]).total < first.total
+
+
 def test_the_real_recipes_accept_their_own_data(tmp_path):
     thinker = [f"model.path={write_omni(tmp_path / 'omni')}", "rollout.max_length=8"]
     assert antiphon.check("qwen3-omni-thinker", *thinker, "device=cpu")["prompts"] == 32

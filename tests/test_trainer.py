@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from runtime import products
 from runtime.config.train import ObjectiveSettings
 from runtime.errors import TrainingError
 from runtime.objective import advantages
@@ -234,3 +235,15 @@ def test_leaving_the_device_between_steps_changes_nothing(models, dtype, tmp_pat
     expected = copy_of(step(step(resident)).weights())
     for trainer in (visitor, resumed):
         assert_same_tensors(copy_of(step(trainer).weights()), expected)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_products_that_add_straight_to_the_sum_give_the_same_gradient(
+    model, recompute, monkeypatch
+):
+    groups = recorded_groups(model, Reference(model))
+    expected = summed_gradient(new_trainer(model, 16), [groups])
+    for module in (products, head):  # As on a GPU.
+        monkeypatch.setattr(module, "gradient_total", lambda weight: weight.main_grad)
+    ours = summed_gradient(new_trainer(model, 16, recompute=recompute), [groups])
+    assert_same_tensors(ours, expected)

@@ -58,7 +58,7 @@ class FlowSettings(Section):
     shard: bool = False
     """Splits the frozen model among the trainer's ranks (FSDP2)."""
     compile: bool = True
-    """On a GPU, compiles SD3's blocks and decoder, which delays the first step by minutes."""
+    """On a GPU and without `shard`, compiles SD3, which delays the first step by minutes."""
 
     @model_validator(mode="after")
     def _window_fits(self) -> Self:

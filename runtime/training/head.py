@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from runtime.devices import fused
-from runtime.products import add_gradient, fp32_logits, gradient_total, gradients, suits_onednn
+from runtime.products import add_gradient, fp32_logits, gradient_total, product
 
 LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**29}
 
@@ -36,20 +36,18 @@ class _Head(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         hidden, head, targets, log_sums = context.saved_tensors
-        hidden_grad, is_summed = torch.empty_like(hidden), context.total is not None
-        head_grad = context.total if is_summed else torch.zeros_like(head)
+        hidden_grad = torch.empty_like(hidden)
+        is_returned = context.needs_input_grad[1] and context.total is None
+        head_grad = torch.zeros_like(head) if is_returned else context.total
         upstream = upstream.contiguous()
         for rows, logits in _chunks(hidden, head, targets.shape[1]):
             logit_grad = _logit_grad(
                 logits, targets[rows], log_sums[rows], upstream[rows], context.scale, head.dtype
             )
-            if suits_onednn(head):
-                hidden_grad[rows], of_chunk = gradients(logit_grad, hidden[rows], head)
-                head_grad += of_chunk
-            else:
-                torch.mm(logit_grad, head, out=hidden_grad[rows])
+            hidden_grad[rows] = product(logit_grad, head.T)
+            if head_grad is not None:
                 add_gradient(head_grad, logit_grad, hidden[rows])
-        return hidden_grad, None if is_summed else head_grad, None, None
+        return hidden_grad, head_grad if is_returned else None, None, None
 
 
 def _chunks(hidden: Tensor, head: Tensor, cells: int) -> Iterator[tuple[slice, Tensor]]:

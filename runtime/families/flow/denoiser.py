@@ -35,7 +35,8 @@ class FlowSpec:
 
     @property
     def compiles(self) -> bool:
-        return self.flow.compile and self.family.gains_from_compiling and self.device.type == "cuda"
+        is_wanted = self.flow.compile and not self.flow.shard
+        return is_wanted and self.family.gains_from_compiling and self.device.type == "cuda"
 
     def load(self, part: str) -> Any:
         """The caller moves it to the device, whole or in shards."""
@@ -55,7 +56,7 @@ class Denoiser:
         frozen = set(self.model.parameters()) - adapter if spec.takes_turns else ()
         self._parked = [(weight, weight.data) for weight in frozen]
         self.leave()
-        if spec.compiles and not spec.flow.shard:
+        if spec.compiles:
             prepare_compiler()
             # The first block and the last differ from the rest, and would each be compiled apart.
             for block in self.model.transformer_blocks[1:-1]:

@@ -79,12 +79,13 @@ class FlowTrainer:
         whole = {key: replay(self._denoiser, s, self.spec.device) for key, s in needed.items()}
         return [dataclasses.replace(p, samples=[whole[id(s)] for s in p.samples]) for p in own]
 
-    @torch.no_grad()
     def logprobs(
         self, packs: Sequence[FlowPack], temperature: float, *, reference: bool = False
     ) -> list[Tensor]:
         predict = self._reference if reference else self._predict
-        return [self._logprobs(pack, predict(pack)) for pack in packs]
+        # Compiled with no gradient it would round otherwise, and the ratio would not start at 1.
+        with torch.set_grad_enabled(self.spec.compiles):
+            return [self._logprobs(pack, predict(pack)).detach() for pack in packs]
 
     def accumulate(
         self, packs: Sequence[FlowPack], temperature: float, loss: Callable[..., Tensor]
