@@ -342,7 +342,7 @@ def test_experts_are_found_in_the_servers_fused_tensors():
         ({"urls": ["http://a", "http://a/"]}, "distinct"),
         ({"urls": ["http://a"], "gpus": 1}, "for launched servers"),
         ({"urls": ["http://a"], "nccl_version": "2.28.9"}, "both"),
-        ({"urls": ["http://a"], "kind": "embedded"}, "need kind"),
+        ({"urls": ["http://a"], "kind": "embedded"}, "for servers"),
     ],
 )
 def test_server_settings_that_cannot_work_are_refused(settings, message):
