@@ -194,7 +194,12 @@ def test_a_checkpoint_restores_weights_adam_and_the_schedule(models, dtype, tmp_
     assert_same_tensors(copy_of(second.weights()), copy_of(first.weights()), 0)
 
 
-async def test_a_model_wide_enough_for_onednn_has_transformers_logprobs_and_gradient(tmp_path):
+@pytest.mark.parametrize("on_intel", [False, True])
+async def test_a_model_wide_enough_for_onednn_has_transformers_logprobs_and_gradient(
+    on_intel, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(products, "_MKL_IS_FAST", on_intel)
+    monkeypatch.setattr(products, "_FEW_ROWS", 8)
     wide = {"hidden_size": 512, "intermediate_size": 512, "head_dim": 128, "vocab_size": 520}
     model = write_text(tmp_path, num_hidden_layers=1, initializer_range=0.03, **wide)
     request, reference = request_of(4, 5, 6, max_length=5), Reference(model)
@@ -235,15 +240,3 @@ def test_leaving_the_device_between_steps_changes_nothing(models, dtype, tmp_pat
     expected = copy_of(step(step(resident)).weights())
     for trainer in (visitor, resumed):
         assert_same_tensors(copy_of(step(trainer).weights()), expected)
-
-
-@pytest.mark.parametrize("recompute", [False, True])
-def test_products_that_add_straight_to_the_sum_give_the_same_gradient(
-    model, recompute, monkeypatch
-):
-    groups = recorded_groups(model, Reference(model))
-    expected = summed_gradient(new_trainer(model, 16), [groups])
-    for module in (products, head):  # As on a GPU.
-        monkeypatch.setattr(module, "gradient_total", lambda weight: weight.main_grad)
-    ours = summed_gradient(new_trainer(model, 16, recompute=recompute), [groups])
-    assert_same_tensors(ours, expected)

@@ -59,6 +59,19 @@ def adapt_megatron() -> None:
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.core") and vars(module).get("torch") is torch:
             vars(module)["torch"] = _torch_without_cuda()
+    buffers = vars(sys.modules["megatron.core.distributed.param_and_grad_buffer"])
+    buffers["dist_all_gather_func"] = _among_several(torch.distributed.all_gather_into_tensor)
+    buffers["dist_reduce_scatter_func"] = _among_several(torch.distributed.reduce_scatter_tensor)
+
+
+def _among_several(collective: Callable[..., Any]) -> Callable[..., Any]:
+    """A rank that is alone has its result in place, and gloo would copy the model for nothing."""
+
+    def run(output: torch.Tensor, given: torch.Tensor, *, group: Any, **options: Any) -> Any:
+        is_in_place = group.size() == 1 and output.data_ptr() == given.data_ptr()
+        return None if is_in_place else collective(output, given, group=group, **options)
+
+    return run
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from runtime.devices import fused
-from runtime.products import add_gradient, fp32_logits, gradient_total, product
+from runtime.products import add_gradient, destination, fp32_logits, gradient_total, product
 
 LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**29}
 
@@ -37,17 +37,16 @@ class _Head(torch.autograd.Function):
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         hidden, head, targets, log_sums = context.saved_tensors
         hidden_grad = torch.empty_like(hidden)
-        is_returned = context.needs_input_grad[1] and context.total is None
-        head_grad = torch.zeros_like(head) if is_returned else context.total
+        total, returned = destination(context, head)
         upstream = upstream.contiguous()
         for rows, logits in _chunks(hidden, head, targets.shape[1]):
             logit_grad = _logit_grad(
                 logits, targets[rows], log_sums[rows], upstream[rows], context.scale, head.dtype
             )
             hidden_grad[rows] = product(logit_grad, head.T)
-            if head_grad is not None:
-                add_gradient(head_grad, logit_grad, hidden[rows])
-        return hidden_grad, head_grad if is_returned else None, None, None
+            if total is not None:
+                add_gradient(total, logit_grad, hidden[rows])
+        return hidden_grad, returned, None, None
 
 
 def _chunks(hidden: Tensor, head: Tensor, cells: int) -> Iterator[tuple[slice, Tensor]]:
@@ -74,5 +73,7 @@ def _logit_grad(
     dtype: torch.dtype,
 ) -> Tensor:
     taken = torch.arange(logits.shape[-1], device=logits.device) == targets[..., None]
-    probabilities = (logits * scale - log_sums[..., None]).exp()
-    return ((taken.float() - probabilities) * (upstream * scale)[..., None]).to(dtype).flatten(1)
+    probabilities = (logits * scale).sub_(log_sums[..., None]).exp_()
+    return (
+        taken.float().sub_(probabilities).mul_((upstream * scale)[..., None]).to(dtype).flatten(1)
+    )

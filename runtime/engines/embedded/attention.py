@@ -63,7 +63,8 @@ def attention(spans: Spans) -> Attend:
         outputs = torch.empty(2, *queries.shape)
         log_sums = torch.empty(outputs.shape[:-1])
         for part in parts:
-            outputs[part.place], log_sums[part.place] = part(queries, keys, values)
+            for whole, own in zip((outputs, log_sums), part(queries, keys, values), strict=True):
+                whole[part.span].index_copy_(0, part.rows, own)
         merged = torch.lerp(
             outputs[1], outputs[0], (log_sums[0] - log_sums[1]).sigmoid()[..., None]
         )
@@ -91,32 +92,30 @@ class _Gathered:
         real = places < count[:, None]
         self._rows = first[:, None] + places * real
         self._real = real.flatten().nonzero()[:, 0]
-        self.place = span, self._rows[real]
+        self.span, self.rows = span, self._rows[real]
         lengths = spans.lengths[self._rows, span]
         offsets = torch.arange(max(int(lengths.max()), 1))
         hidden = offsets >= lengths[..., None]
         slots = spans.starts[first, span, None] + offsets * ~hidden.all(dim=1)
         self._slots = in_cache(spans.pages, slots)
-        self._bias = (hidden * _NEVER)[:, None, :, None]
+        self._bias = (hidden * _NEVER)[:, None]
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        tiles, rows = self._rows.shape
-        _, kv_heads, dim = keys.shape
-
         def gather(source: Tensor, index: Tensor) -> Tensor:
             picked = source.index_select(0, index.flatten()).float()
-            return picked.view(tiles, index.shape[1], kv_heads, -1).transpose(1, 2)
+            return picked.unflatten(0, index.shape).transpose(1, 2)
 
-        by_head = gather(queries, self._rows).reshape(tiles, kv_heads, -1, dim) * dim**-0.5
-        scores = by_head @ gather(keys, self._slots).mT
-        scores = scores.unflatten(2, (rows, -1)) + self._bias
-        log_sums = scores.logsumexp(dim=-1)
-        outputs = scores.softmax(dim=-1).flatten(2, 3) @ gather(values, self._slots)
-        outputs = outputs.view(tiles, kv_heads, rows, -1).transpose(1, 2)
-        return (
-            outputs.reshape(tiles * rows, -1, dim).index_select(0, self._real),
-            log_sums.transpose(1, 2).reshape(tiles * rows, -1).index_select(0, self._real),
+        # Unlike `scaled_dot_product_attention`, it also returns the log-sum-exp.
+        results = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+            gather(queries, self._rows),
+            gather(keys, self._slots),
+            gather(values, self._slots),
+            attn_mask=self._bias,
         )
+        outputs, log_sums = (
+            result.transpose(1, 2).flatten(0, 1).index_select(0, self._real) for result in results
+        )
+        return outputs, log_sums
 
 
 # Finite, so an empty span gets no weight instead of NaN.
