@@ -1,13 +1,15 @@
 """Measures what must stay small in a long run: growth, the cost of staging, and a resume.
 
 python benchmarks/endurance.py growth
-python benchmarks/endurance.py staging runs/agent
+python benchmarks/endurance.py staging
 python benchmarks/endurance.py resume
 """
 
 import argparse
 import json
+import os
 import re
+import subprocess
 import sys
 import tempfile
 import time
@@ -15,13 +17,11 @@ import tracemalloc
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 import psutil
 
 from antiphon.recipes import find_recipe
-from runtime.agents.capture import Admission, capture
 from runtime.recipe import load_recipe
 from runtime.report import write_report
 from runtime.storage.ledger import Entry
@@ -68,22 +68,19 @@ def _sample(steps: int, version: int = 0) -> Trajectory:
     return Trajectory(actions, actions > 0, np.zeros(steps, "f4"), versions, Stop.FINISHED)
 
 
-def staging(folder: Path, agent_run: Path) -> dict[str, float]:
-    """Hashes and stages a step's worth of that run's calls, one after another with no overlap."""
-    run = RunFolder(agent_run)
-    metrics, samples = run.metrics.lines(), run.samples.lines()
-    calls = sum(m["role"] == "assistant" for sample in samples for m in sample["messages"])
-    sample = _sample(sum(sample["length"] for sample in samples) // calls)
-    place, prompt = RunFolder(folder).ledger.staging(0), np.ones(32, np.int32)
-    began, cpu = time.monotonic(), time.process_time()
-    for _ in range(calls):
-        place.stage(capture(Admission("attempt", "call", None), prompt, sample)[0])
-    return {
-        "step_seconds": median(line["seconds"] for line in metrics),
-        "calls_a_step": calls / len(metrics),
-        "staging_seconds": (time.monotonic() - began) / len(metrics),
-        "staging_cpu_seconds": (time.process_time() - cpu) / len(metrics),
-    }
+def staging(folder: Path) -> dict[str, float]:
+    """The time in which the replica of the `agent` recipe hashes and stages calls, as it trains."""
+    paths = [str(Path(__file__).with_name("stopwatch")), *sys.path]
+    watch = {"STOPWATCH_FUNCTION": "Policy._stage", "STOPWATCH_FILE": str(folder / "laps")}
+    command = [sys.executable, "-m", "antiphon", "train", "agent", "steps=15", "data.eval=null"]
+    variables = os.environ | watch | {"PYTHONPATH": os.pathsep.join(paths)}
+    subprocess.run([*command, f"output={folder / 'run'}"], env=variables, check=True)
+    run, laps = RunFolder(folder / "run"), np.loadtxt(folder / "laps")
+    calls = sum(m["role"] == "assistant" for s in run.samples.lines() for m in s["messages"])
+    seconds = sum(line["seconds"] for line in run.metrics.lines())
+    totals = {"seconds": seconds, "calls": calls, "files": len(laps)}
+    totals |= {"staging_seconds": laps[:, 0].sum(), "staging_cpu_seconds": laps[:, 1].sum()}
+    return {key: total / run.metrics.steps_done for key, total in totals.items()}
 
 
 def resume(folder: Path, rollouts: int) -> dict[str, float]:
@@ -116,14 +113,13 @@ def resume(folder: Path, rollouts: int) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=("growth", "staging", "resume"))
-    parser.add_argument("run", nargs="?", type=Path, help="for staging: an agent's run folder")
     parser.add_argument("--steps", type=int, default=1000, help="for growth")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory(dir=arguments.run and arguments.run.parent) as name:
+    with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         measure = {
             "growth": lambda: growth(folder, arguments.steps),
-            "staging": lambda: staging(folder, arguments.run),
+            "staging": lambda: staging(folder),
             "resume": lambda: {n: resume(folder / str(n), n) for n in (1000, 100_000)},
         }
         print(json.dumps(measure[arguments.what]()))

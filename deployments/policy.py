@@ -1,17 +1,22 @@
 """The Policy deployment: one engine, behind a bounded queue that control calls go around."""
 
 import asyncio
+from collections import defaultdict
 
 from deployments.bundles import TakesBundles
 from deployments.ports import listen_on_node_address
 from runtime.agents.attempt import Call
 from runtime.agents.capture import Coords, capture
+from runtime.batching import Batcher
 from runtime.bounds import Bound
 from runtime.engines.base import Engine, EngineSpec, Request
 from runtime.errors import ReplicaLostError, TrajectoryError
 from runtime.imports import without_collections
 from runtime.refit.protocol import Bucket, Descriptor, Link
 from runtime.trajectory import Trajectory, Version
+
+# Reading one call back means reading all that share its file.
+_STAGED_TOGETHER = 16
 
 
 class Policy(TakesBundles):
@@ -21,6 +26,7 @@ class Policy(TakesBundles):
         listen_on_node_address()
         self._bound = Bound(spec.settings.concurrency, spec.settings.queue)
         self._engine = asyncio.ensure_future(asyncio.to_thread(self._build, spec))
+        self._staged = Batcher(self._stage, _STAGED_TOGETHER)
         self._refit: str | None = None
         self._is_known = False
 
@@ -43,14 +49,19 @@ class Policy(TakesBundles):
     async def complete(self, call: Call) -> tuple[Coords, Trajectory]:
         """Serves an agent's call. It is on disk before anyone hears of it."""
         (sample,) = await self.generate(call.request)
+        (served,) = await self._staged([(call, sample)])
+        return served
 
-        def stage() -> tuple[Coords, Trajectory]:
+    def _stage(self, calls: list[tuple[Call, Trajectory]]) -> list[tuple[Coords, Trajectory]]:
+        records, served = defaultdict(list), []
+        for call, sample in calls:
             kept = self._backend.chat().cut(sample, call.stops) if call.stops else sample
             record, coords = capture(call.admission, call.request.prompt.tokens, kept)
-            call.staging.stage(record)
-            return coords, kept
-
-        return await asyncio.to_thread(stage)
+            records[call.staging].append(record)
+            served.append((coords, kept))
+        for staging, together in records.items():
+            staging.stage(*together)
+        return served
 
     async def describe(self) -> Descriptor:
         self._is_known = True

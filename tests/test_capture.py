@@ -98,7 +98,8 @@ def test_calls_join_into_one_tree_with_a_version_for_each_token(staging, receipt
 )
 def test_a_staged_call_that_differs_from_the_receipt_is_named(staging, receipt, change, named):
     file = staging.folder / receipt[1].coords.staging_key
-    file.write_text(json.dumps(json.loads(file.read_text()) | change))
+    key, fields = file.read_text().split(" ", 1)
+    file.write_text(f"{key} {json.dumps(json.loads(fields) | change)}")
     with pytest.raises(TrajectoryError, match=f"{file} is not the call that was served: {named}"):
         verify(receipt, staging)
 
@@ -120,3 +121,12 @@ def test_staging_is_idempotent_and_a_lost_call_is_named(staging, receipt):
     staging.discard([record.key])
     with pytest.raises(RunFolderError, match=f"{record.key} is missing"):
         verify(receipt, staging)
+
+
+def test_calls_that_are_staged_together_are_read_and_discarded_apart(staging, receipt):
+    staged = staging.read(receipt[0].coords.staging_key)
+    first, second = (dataclasses.replace(staged, key=key, rollout_id=f"{key}\n ") for key in "ab")
+    staging.stage(first, staged, second)
+    assert (staging.read("a"), staging.read(staged.key)) == (first, staged)
+    staging.discard("a")
+    assert staging.read("b") == second and not (staging.folder / "a").exists()

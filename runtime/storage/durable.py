@@ -3,7 +3,7 @@
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,13 +33,17 @@ def make_folder(folder: Path) -> None:
         flush(folder.parent)
 
 
-def create_file(file: Path, content: bytes) -> None:
-    make_folder(file.parent)
-    with open(file, "xb") as new:
-        new.write(content)
-        new.flush()
-        os.fsync(new.fileno())
-    flush(file.parent)
+def create_file(folder: Path, names: Sequence[str], content: bytes) -> None:
+    """Each name is a link to the one new file."""
+    make_folder(folder)
+    if names:
+        with open(first := folder / names[0], "xb") as new:
+            new.write(content)
+            for name in names[1:]:
+                os.link(first, folder / name)
+            new.flush()
+            os.fsync(new.fileno())
+    flush(folder)
 
 
 def remove_folder(folder: Path) -> None:

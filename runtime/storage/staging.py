@@ -17,19 +17,25 @@ class Staging:
     folder: Path
     desk: Desk
 
-    def stage(self, record: Record) -> None:
-        """Returns once it is durable. Staging the same record again changes nothing."""
-        content = json.dumps({"format": _FORMAT, **vars(record)}).encode()
-        try:
-            # A file that a crash tears was never acknowledged, so it needs no temporary name.
-            create_file(self.folder / record.key, content)
-        except FileExistsError:
-            if self.read(record.key) != record:
-                raise RunFolderError(f"another call is staged as {record.key}") from None
+    def stage(self, *records: Record) -> None:
+        """Returns once they are durable. Staging the same record again changes nothing.
+
+        They share one file, with a name for each, since it is the flushes that take the time.
+        """
+        new = []
+        for record in records:
+            if not (self.folder / record.key).exists():
+                new.append(record)
+            elif self.read(record.key) != record:
+                raise RunFolderError(f"another call is staged as {record.key}")
+        lines = (f"{r.key} {json.dumps({'format': _FORMAT, **vars(r)})}\n" for r in new)
+        # A file that a crash tears was never acknowledged, so it needs no temporary name.
+        create_file(self.folder, [record.key for record in new], "".join(lines).encode())
 
     def read(self, key: str) -> Record:
         try:
-            fields = json.loads((self.folder / key).read_bytes())
+            lines = (self.folder / key).read_text().splitlines()
+            fields = json.loads(dict(line.split(" ", 1) for line in lines)[key])
             if fields.pop("format") != _FORMAT:
                 raise ValueError("another format")
             return Record(**fields)
