@@ -14,6 +14,7 @@ from transformers import (
     MimiModel,
 )
 from transformers.models.dac.modeling_dac import Snake1d
+from transformers.models.mimi.modeling_mimi import MimiConv1d, MimiConvTranspose1d
 
 from runtime.audio import Waveform
 from runtime.devices import fused, has_fast_bfloat16
@@ -72,6 +73,9 @@ def load_mimi(name: str, device: str | torch.device) -> Codec:
     model = MimiModel.from_pretrained(model_folder(name), dtype=_dtype(device))
     nn.Module.to(model, device)
     config = model.config
+    for layer in model.decoder.modules():
+        if isinstance(layer, MimiConv1d | MimiConvTranspose1d):
+            vars(layer)["forward"] = _causal(layer.conv)
 
     def forward(codes: Tensor, frames: Tensor) -> Tensor:
         # Mimi is causal: padding on the right cannot reach a clip's own samples.
@@ -86,6 +90,23 @@ def load_mimi(name: str, device: str | torch.device) -> Codec:
         device=device,
         forward=forward,
     )
+
+
+def _causal(conv: nn.Conv1d | nn.ConvTranspose1d) -> Callable[..., Tensor]:
+    """The same layer with its channels last in memory, which is over twice as fast on a CPU."""
+    assert conv.bias is not None
+    (stride,), (dilation,), weight = conv.stride, conv.dilation, conv.weight.detach()
+    if conv.transposed:  # It is a plain one whose channels are `stride` samples side by side.
+        weight = weight.unflatten(2, (-1, stride)).flip(2).permute(3, 1, 0, 2).flatten(0, 1)
+    weight = weight[:, :, None].contiguous(memory_format=torch.channels_last)
+    bias, reach = conv.bias.detach().repeat(stride), (weight.shape[-1] - 1) * dilation
+
+    def forward(x: Tensor, **_: None) -> Tensor:
+        x = x[:, :, None].contiguous(memory_format=torch.channels_last)
+        y = nn.functional.conv2d(x, weight, bias, padding=(0, reach), dilation=(1, dilation))
+        return y[:, :, 0, : x.shape[-1]].mT.reshape(len(x), -1, conv.out_channels).mT
+
+    return forward
 
 
 def load_higgs(tensors: Mapping[str, Tensor] | None, device: str | torch.device) -> Codec:
