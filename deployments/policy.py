@@ -6,15 +6,17 @@ from collections import defaultdict
 from deployments.bundles import TakesBundles
 from deployments.ports import listen_on_node_address
 from runtime.agents.attempt import Call
-from runtime.agents.capture import Coords, capture
+from runtime.agents.capture import Coords, Record, capture
 from runtime.batching import Batcher
 from runtime.bounds import Bound
 from runtime.engines.base import Engine, EngineSpec, Request
 from runtime.errors import ReplicaLostError, TrajectoryError
 from runtime.imports import without_collections
 from runtime.refit.protocol import Bucket, Descriptor, Link
+from runtime.storage.staging import Staging
 from runtime.trajectory import Trajectory, Version
 
+_Served = tuple[Coords, Trajectory]
 # Reading one call back means reading all that share its file.
 _STAGED_TOGETHER = 16
 
@@ -46,22 +48,27 @@ class Policy(TakesBundles):
             self._backend.check_sample(sample)
         return samples
 
-    async def complete(self, call: Call) -> tuple[Coords, Trajectory]:
+    async def complete(self, call: Call) -> _Served:
         """Serves an agent's call. It is on disk before anyone hears of it."""
         (sample,) = await self.generate(call.request)
         (served,) = await self._staged([(call, sample)])
+        if isinstance(served, OSError):
+            raise served
         return served
 
-    def _stage(self, calls: list[tuple[Call, Trajectory]]) -> list[tuple[Coords, Trajectory]]:
-        records, served = defaultdict(list), []
-        for call, sample in calls:
+    def _stage(self, calls: list[tuple[Call, Trajectory]]) -> list[_Served | OSError]:
+        records: dict[Staging, dict[int, Record]] = defaultdict(dict)
+        served: dict[int, _Served | OSError] = {}
+        for at, (call, sample) in enumerate(calls):
             kept = self._backend.chat().cut(sample, call.stops) if call.stops else sample
             record, coords = capture(call.admission, call.request.prompt.tokens, kept)
-            records[call.staging].append(record)
-            served.append((coords, kept))
+            records[call.staging][at], served[at] = record, (coords, kept)
         for staging, together in records.items():
-            staging.stage(*together)
-        return served
+            try:
+                staging.stage(*together.values())
+            except OSError as error:  # The folder of a call that was given up may be gone.
+                served |= dict.fromkeys(together, error)
+        return list(served.values())
 
     async def describe(self) -> Descriptor:
         self._is_known = True

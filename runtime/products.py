@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 _HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 # On AMD's processors torch's own choice, MKL, runs at less than half of oneDNN's speed.
-_MKL_IS_FAST = "Intel" in torch.cpu.get_capabilities()["cpu_name"]
+_MKL_IS_FAST = "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
 # oneDNN compiles a kernel for each shape, which a narrow matrix does not repay.
 _NARROWEST = 512
 _FEW_ROWS = 128

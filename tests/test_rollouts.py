@@ -2,6 +2,7 @@
 
 import asyncio
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,15 +12,16 @@ from antiphon import prepare
 from deployments.catalogue import apps_of
 from deployments.client import Local
 from placement.plan import make_plan
+from runtime.agents.capture import Admission
 from runtime.bounds import Turns
 from runtime.data import order
 from runtime.errors import EngineError, ReplicaLostError
 from runtime.recipe import load_recipe
 from runtime.storage.run_folder import RunFolder
 from tests.support.agents import AGENTS, client_of, write_chat_model
-from tests.support.parts import FIRST
+from tests.support.parts import FIRST, request_of
 from tests.support.runs import REWARDS, lines, write_recipe
-from tests.support.wiring import Driver
+from tests.support.wiring import Driver, new_policy
 
 
 async def started(recipe, *overrides, meddle=lambda parts: None):
@@ -93,6 +95,20 @@ async def test_a_prompt_that_kills_the_engine_is_told_from_its_company_and_set_a
         await groups_of(await started(recipe, meddle=fragile))
     groups = await groups_of(await started(recipe, f"data.skip=[{killer}]", meddle=fragile))
     assert [group.prompt.id for group in groups] == [rows(i, 1, [killer])[0] for i in range(4)]
+
+
+async def test_a_call_that_cannot_be_staged_fails_alone(tmp_path, models):
+    await Driver(models["qwen3"], policy := new_policy(models["qwen3"])).publish(FIRST)
+    (tmp_path / "blocked").touch()
+    places = [RunFolder(tmp_path / name).ledger.staging(0) for name in ("blocked", "run")]
+    request, admission = request_of(4, 5, seeds=[1]), Admission("attempt", "call", None)
+    (sample,) = await policy.generate(request)
+    calls = [
+        SimpleNamespace(request=request, admission=admission, staging=p, stops=()) for p in places
+    ]
+    failed, (coords, _) = policy._stage([(call, sample) for call in calls])
+    assert isinstance(failed, OSError)
+    assert places[1].read(coords.staging_key).sampled == sample.actions[:, 0].tolist()
 
 
 async def test_the_wait_for_a_turn_is_not_held_against_a_prompt():

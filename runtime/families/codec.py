@@ -73,6 +73,8 @@ def load_mimi(name: str, device: str | torch.device) -> Codec:
     model = MimiModel.from_pretrained(model_folder(name), dtype=_dtype(device))
     nn.Module.to(model, device)
     config = model.config
+    if (config.use_causal_conv, config.pad_mode, config.trim_right_ratio) != (True, "constant", 1):
+        raise ModelError(f"{name} does not pad as Mimi does: causally, and with zeros")
     for layer in model.decoder.modules():
         if isinstance(layer, MimiConv1d | MimiConvTranspose1d):
             vars(layer)["forward"] = _causal(layer.conv)

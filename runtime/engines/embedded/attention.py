@@ -103,7 +103,7 @@ class _Gathered:
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         def gather(source: Tensor, index: Tensor) -> Tensor:
             picked = source.index_select(0, index.flatten()).float()
-            return picked.unflatten(0, index.shape).transpose(1, 2)
+            return picked.view(*index.shape, *source.shape[1:]).transpose(1, 2)
 
         # Unlike `scaled_dot_product_attention`, it also returns the log-sum-exp.
         results = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
