@@ -31,6 +31,7 @@ from runtime.config.run import Settings
 from runtime.data import order
 from runtime.data.dataset import Dataset
 from runtime.engines.base import Request
+from runtime.heap import trim_heap
 from runtime.storage.ledger import Entry
 from runtime.storage.run_folder import RunFolder
 from runtime.summary import sample_lines, summarise
@@ -152,6 +153,7 @@ class Rollouts:
         if cap := self._settings.checkpoint.media_mb:
             await asyncio.to_thread(self._folder.ledger.trim_media, step, cap)
         self._dashboard.show("train", line)
+        trim_heap(step)
         return line
 
     def _next_wave(self, state: _Step) -> Wave | None:

@@ -11,6 +11,7 @@ from deployments.client import call
 from placement.plan import Seat
 from runtime.config.engine import RefitSettings
 from runtime.errors import AntiphonError, RefitError, ReplicaLostError
+from runtime.heap import trim_heap
 from runtime.refit.negotiation import negotiate, notice_of
 from runtime.refit.protocol import Bucket, Descriptor, Link, Route
 from runtime.trajectory import Version
@@ -84,6 +85,7 @@ class WeightSync:
         await self._ask("resume", lambda _: (self._refit, version))
         if version is not None:
             await self._rollouts.publish.remote(version)
+            trim_heap(version.step)
 
     async def vacate(self) -> None:
         """Has the replicas leave their GPUs until the next refit. A dead one already has."""
