@@ -354,7 +354,8 @@ async def test_a_gym_agent_names_its_parents_and_is_given_commit_coordinates(tmp
 
 def test_the_agent_recipe_learns_through_the_openai_client(cluster, tmp_path):
     shorter = "steps=24", "rollout.max_staleness=1", "eval.samples=4"
-    run = antiphon.train("agent", f"output={tmp_path}", *shorter)
+    gentler = "train.lr=4.0e-4", "train.warmup_steps=4"
+    run = antiphon.train("agent", f"output={tmp_path}", *shorter, *gentler)
     before, after = lines(run, "eval")
     assert after["reward"] > before["reward"] + 0.1
     assert lines(run, "metrics")[0]["logprob_gap_max"] < 1e-4

@@ -27,7 +27,7 @@ rollout:
 rewards:
   - kind: exact_match
 train:
-  lr: 1.5e-3
+  lr: 1.5e-3  # With rollout.max_staleness use 4.0e-4, or so small a model can collapse.
   schedule: linear
   warmup_steps: 3
 eval:
