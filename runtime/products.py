@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-# On AMD's processors torch's own choice, MKL, runs at less than half of oneDNN's speed.
-_MKL_IS_FAST = "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
+_VECTORS = torch.backends.cpu.get_cpu_capability()
+# torch's own choice, MKL, leaves AMD's AVX-512 unused, and then has under half of oneDNN's speed.
+_MKL_IS_FAST = _VECTORS != "AVX512" or "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
 # oneDNN compiles a kernel for each shape, which a narrow matrix does not repay.
 _NARROWEST = 512
 _FEW_ROWS = 128
@@ -85,7 +85,7 @@ def destination(context: Any, weight: Tensor) -> tuple[Tensor | None, Tensor | N
 def _suits_onednn(weight: Tensor) -> bool:
     if weight.is_cuda or weight.dtype != torch.float32:
         return False
-    return _HAS_AVX512 and min(weight.shape) >= _NARROWEST
+    return _VECTORS in ("AVX2", "AVX512") and min(weight.shape) >= _NARROWEST
 
 
 def _onednn(rows: Tensor, weight: Tensor) -> Tensor:
