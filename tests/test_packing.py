@@ -1,7 +1,11 @@
+from unittest import mock
+
 import numpy as np
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from runtime.training import attention
 from runtime.training.packing import Branch, Tree, distribute, pack_trees
 from runtime.training.segments import cut_tiles, find_segments
 
@@ -110,3 +114,17 @@ def test_the_segments_describe_the_tree_mask_and_the_tiles_cover_them(branches, 
             start, stop, _, segment = segments[segment]
             seen[rows, start:stop] = True
     assert (np.tril(seen) == visible(ends)).all()
+
+
+@given(st.lists(attempts(), min_size=1, max_size=3), forests(), st.integers(1, 9))
+def test_attention_by_blocks_equals_attention_under_the_whole_mask(branches, plain, block):
+    agents = Tree(np.zeros(0, np.int32), branches).with_shared_opening()
+    first, second = pack_trees([agents], 1).ends, pack_trees(plain, CELLS).ends
+    ends, random = np.append(first, len(first) + second), torch.Generator().manual_seed(0)
+    inputs = [torch.randn(len(ends), heads, 4, generator=random) for heads in (4, 2, 2)]
+    with mock.patch.object(attention, "_FEWEST_QUERIES", block):
+        layout = attention.TreeLayout(ends, cos=torch.ones(1), sin=torch.zeros(1))
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        *(x.transpose(0, 1) for x in inputs), torch.from_numpy(visible(ends)), enable_gqa=True
+    )
+    torch.testing.assert_close(layout.attend(*inputs), expected.transpose(0, 1))

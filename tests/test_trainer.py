@@ -8,7 +8,7 @@ from runtime import products
 from runtime.config.train import ObjectiveSettings
 from runtime.errors import TrainingError
 from runtime.objective import advantages
-from runtime.training import head
+from runtime.training import attention, head
 from runtime.training.grpo import GrpoStep
 from runtime.training.packing import Branch, Tree
 from runtime.training.sft import supervised_step
@@ -69,6 +69,7 @@ def test_logprobs_match_transformers(model, temperature):
 @pytest.mark.parametrize("tokens", [4096, 16])
 def test_packed_gradient_equals_transformers_on_whole_rows(model, average, tokens, monkeypatch):
     monkeypatch.setitem(head.LOGITS_PER_CHUNK, DEVICE.type, 200)
+    monkeypatch.setattr(attention, "_FEWEST_QUERIES", 2)
     reference = Reference(model)
     groups, count = recorded_groups(model, reference), 0
     for group in groups:
@@ -194,11 +195,11 @@ def test_a_checkpoint_restores_weights_adam_and_the_schedule(models, dtype, tmp_
     assert_same_tensors(copy_of(second.weights()), copy_of(first.weights()), 0)
 
 
-@pytest.mark.parametrize("on_intel", [False, True])
+@pytest.mark.parametrize("mkl_is_fast", [False, True])
 async def test_a_model_wide_enough_for_onednn_has_transformers_logprobs_and_gradient(
-    on_intel, tmp_path, monkeypatch
+    mkl_is_fast, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(products, "_MKL_IS_FAST", on_intel)
+    monkeypatch.setattr(products, "_MKL_IS_FAST", mkl_is_fast)
     monkeypatch.setattr(products, "_FEW_ROWS", 8)
     wide = {"hidden_size": 512, "intermediate_size": 512, "head_dim": 128, "vocab_size": 520}
     model = write_text(tmp_path, num_hidden_layers=1, initializer_range=0.03, **wide)

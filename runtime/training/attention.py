@@ -1,7 +1,6 @@
-"""Attention over packed prefix trees: our kernels on a GPU, and SDPA tree by tree on a CPU."""
+"""Attention over packed prefix trees: our kernels on a GPU, and SDPA block by block on a CPU."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -21,9 +20,8 @@ from runtime.training.segments import cut_tiles, find_segments
 class TreeLayout:
     """Where a row's tokens stand. Megatron passes it to each layer as the attention mask."""
 
-    def __init__(self, ends: Indices, tree_sizes: Sequence[int], cos: Tensor, sin: Tensor) -> None:
+    def __init__(self, ends: Indices, cos: Tensor, sin: Tensor) -> None:
         self._cos, self._sin = cos, sin
-        self._tree_sizes = list(tree_sizes)
         if cos.is_cuda:
             segments = find_segments(ends)
             self._segments, *tiles = (
@@ -34,7 +32,7 @@ class TreeLayout:
             )
             self._tiles = dict(zip(TILES, tiles, strict=True))
         else:
-            self._masks = _dense_masks(torch.from_numpy(ends), self._tree_sizes)
+            self._blocks = _Blocks(torch.from_numpy(ends))
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Takes and returns [tokens, heads, dim]."""
@@ -42,12 +40,7 @@ class TreeLayout:
         if queries.is_cuda:
             attended: Tensor = TreeKernels.apply(*inputs, self._segments, self._tiles)  # type: ignore[no-untyped-call]
             return attended
-        by_tree = (x.transpose(0, 1)[None].split(self._tree_sizes, 2) for x in inputs)
-        trees = [
-            F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
-            for q, k, v, mask in zip(*by_tree, self._masks, strict=True)
-        ]
-        return torch.cat(trees, dim=2)[0].transpose(0, 1)
+        return self._blocks.attend(*inputs)
 
 
 class TreeAttention(torch.nn.Module):
@@ -82,6 +75,35 @@ def _rotate_both(queries: Tensor, keys: Tensor, cos: Tensor, sin: Tensor) -> tup
     return rotate(queries, cos, sin), rotate(keys, cos, sin)
 
 
-def _dense_masks(ends: Tensor, tree_sizes: list[int]) -> list[Tensor]:
-    places = torch.arange(len(ends)).split(tree_sizes)
-    return [(place <= place[:, None]) & (place[:, None] < ends[place]) for place in places]
+class _Blocks:
+    """Runs of queries, each with only the keys that it can see: not those of other samples."""
+
+    def __init__(self, ends: Tensor) -> None:
+        places, first = torch.arange(len(ends)), 0
+        seen: list[Tensor] = []
+        self._biases: list[Tensor] = []
+        while first < len(ends):
+            earlier = places[:first][ends[:first] > first]
+            # Each block keeps its own copy of the earlier keys, so many keys call for few blocks.
+            rows = places[first : first + max(_FEWEST_QUERIES, len(earlier) // 4)]
+            seen.append(keys := torch.cat([earlier, rows]))
+            is_visible = (keys <= rows[:, None]) & (rows[:, None] < ends[keys])
+            self._biases.append(torch.where(is_visible, 0.0, -torch.inf))
+            first += len(rows)
+        self._seen = torch.cat(seen)
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        heights, widths = zip(*(bias.shape for bias in self._biases), strict=True)
+        keys, values = keys.index_select(0, self._seen), values.index_select(0, self._seen)
+        runs = (
+            x.transpose(0, 1)[None].split(sizes, dim=2)
+            for x, sizes in ((queries, heights), (keys, widths), (values, widths))
+        )
+        blocks = [
+            F.scaled_dot_product_attention(q, k, v, bias, enable_gqa=True)
+            for q, k, v, bias in zip(*runs, self._biases, strict=True)
+        ]
+        return torch.cat([block[0].transpose(0, 1) for block in blocks])
+
+
+_FEWEST_QUERIES = 128

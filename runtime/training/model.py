@@ -111,8 +111,7 @@ class PolicyModel(HybridModel):  # type: ignore[misc]
         padding = -tokens % ((64 if self._device.type == "cuda" else 1) * self._row_group.size())
         ends = np.append(pack.ends, np.full(padding, tokens + padding))
         rotary = self._rotary(self._upload(np.pad(pack.positions, (0, padding))))
-        sizes = [*pack.tree_sizes, *([padding] if padding else [])]
-        layout = TreeLayout(ends, sizes, *rotary)
+        layout = TreeLayout(ends, *rotary)
         hidden: Tensor = self.decoder(
             self._embed(pack, padding) if self.pre_process else None, layout
         )

@@ -100,7 +100,6 @@ class Pack[B: Branch]:
     """One micro-batch of T tokens and S steps. Its steps are its branches', in order."""
 
     branches: Sequence[B]
-    tree_sizes: Sequence[int]
     positions: Indices
     """[T]."""
     ends: Indices
@@ -143,7 +142,6 @@ def pack_trees[B: Branch](trees: Sequence[Tree[B]], cells: int) -> Pack[B]:
     branches = [branch for tree in trees for branch in tree.branches]
     return Pack(
         branches=branches,
-        tree_sizes=[tree.tokens for tree in trees],
         positions=np.concatenate(positions),
         ends=np.concatenate(ends),
         is_prompt=np.concatenate(is_prompt),
