@@ -1,13 +1,17 @@
 """Calls a replica, and gives its errors back as they were raised."""
 
 import asyncio
+import copyreg
+import io
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import ray
+from numpy.typing import NDArray
 from ray.exceptions import (
     NodeDiedError,
     OutOfMemoryError,
@@ -43,7 +47,17 @@ class Plain:
         self._value = value
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return pickle.loads, (pickle.dumps(self._value, pickle.HIGHEST_PROTOCOL),)
+        pickler = pickle.Pickler(pickled := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+        pickler.dispatch_table = {**copyreg.dispatch_table, np.ndarray: _reduce_array}
+        pickler.dump(self._value)
+        return pickle.loads, (pickled.getvalue(),)
+
+
+def _reduce_array(array: NDArray[Any]) -> str | tuple[Any, ...]:
+    """NumPy's own way takes twice as long, and each sample has four arrays."""
+    if array.dtype.kind in "biuf" and array.flags.c_contiguous:
+        return np.ndarray, (array.shape, array.dtype, pickle.PickleBuffer(array))
+    return array.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
 
 
 async def call(replica: Any, method: str, *arguments: Any) -> Any:

@@ -120,7 +120,7 @@ _ROUNDING = 1e-3
 
 
 def versions_of(version: Version, steps: int) -> Ids:
-    return np.tile(np.array(version, np.int32), (steps, 1))
+    return np.full((steps, 2), version, np.int32)
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,13 @@
 import asyncio
+import pickle
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from deployments import apps
 from deployments.bundles import Bundling
-from deployments.client import Local, call
+from deployments.client import Local, Plain, call
 from runtime.errors import BusyError, ReplicaLostError
 from tests.support.echo import Echo
 
@@ -46,3 +48,13 @@ async def test_a_call_that_the_replica_cancels_is_lost_and_does_not_end_its_call
 
     with pytest.raises(ReplicaLostError):
         await call(Local(SimpleNamespace(answer=answer)), "answer")
+
+
+def test_arrays_of_any_layout_arrive_equal_and_writable_and_a_shared_one_stays_shared():
+    table = np.arange(12, dtype=np.float32).reshape(3, 4)
+    sent = [table, table.T, table[::2, 1], table[:0], np.array(True), np.array([{}, "a"], object)]
+    *arrived, again = pickle.loads(pickle.dumps(Plain([*sent, table])))
+    assert again is arrived[0]
+    for ours, original in zip(arrived, sent, strict=True):
+        np.testing.assert_array_equal(ours, original, strict=True)
+        assert ours.flags.writeable

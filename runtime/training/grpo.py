@@ -82,9 +82,9 @@ class GrpoStep:
                 continue
             weight = (cells > 0) / ((cells > 0).sum() if self._settings.average == "sample" else 1)
             staleness = group.step - sample.versions[:, 1]
-            columns = np.broadcast_arrays(sample.logprobs, advantage, weight, cells, staleness)
+            columns = sample.logprobs, np.full(len(cells), advantage), weight, cells, staleness
             steps = Branch(sample.actions, sample.mask, parents=sample.parents).steps
-            table = np.stack(columns, 1, dtype="f4")[steps]
+            table = np.array(columns, np.float32).T[steps]
             branches.append(
                 Scored(sample.actions, sample.mask, table, sample.context, parents=sample.parents)
             )
