@@ -1,6 +1,7 @@
 """Times each command, engine and reward on a small input, and on one that is ten times larger.
 
 python benchmarks/widths.py steps
+python benchmarks/widths.py recipes
 python benchmarks/widths.py rewards
 python benchmarks/widths.py commands
 
@@ -18,11 +19,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import scorers
 import workloads
 from step_time import show, time_run
 
 from antiphon.recipes import find_recipe
 from runtime.audio import Audio
+from runtime.pictures import Image
 from runtime.recipe import load_recipe
 
 Timings = Iterator[tuple[str, float]]
@@ -33,6 +36,7 @@ ROLLOUT = {"prompts": 5, "group": 6, "max_length": 40, "ignore_stop": True}
 BUILT_IN = {
     "speech": ("sft.steps=150", "rollout.prompts=2"),
     "image": ("rollout.prompts=3",),
+    "video": ("rollout.prompts=1",),
     "agent": ("sft.steps=150", "rollout.prompts=3"),
 }
 
@@ -60,18 +64,22 @@ def seconds_of(*arguments: object) -> float:
     return time.monotonic() - began
 
 
-def steps(root: Path) -> Timings:
-    def step(folder: Path, recipe: dict[str, Any], *overrides: str) -> float:
-        write(folder, recipe)
-        endless = ["steps=1000000", "checkpoint.every=1000000", f"output={folder / 'run'}"]
-        return time_run(folder, [*endless, *overrides], timed=3)["seconds"]
+def step(folder: Path, recipe: dict[str, Any], *overrides: str) -> float:
+    write(folder, recipe)
+    endless = ["steps=1000000", "checkpoint.every=1000000", f"output={folder / 'run'}"]
+    return time_run(folder, [*endless, *overrides], timed=3)["seconds"]
 
+
+def steps(root: Path) -> Timings:
     yield "text", step(root / "text", text_recipe(root / "text"))
     for key in ("prompts", "group", "max_length"):
         wider = f"rollout.{key}={10 * ROLLOUT[key]}"
         yield f"text {wider}", step(root / key, text_recipe(root / key), wider)
     yield "text, prompts of 500 tokens", step(root / "long", text_recipe(root / "long", 500))
     yield "text, 10 replicas", step(root / "ten", text_recipe(root / "ten"), "engine.replicas=10")
+
+
+def recipes(root: Path) -> Timings:
     for name, overrides in BUILT_IN.items():
         settings = load_recipe(find_recipe(name), [*overrides, "data.eval=null"])
         for prompts in (settings.rollout.prompts, 10 * settings.rollout.prompts):
@@ -86,14 +94,23 @@ def rewards(root: Path) -> Timings:
     at = np.arange(48_000, dtype=np.float32) / 24_000
     voice = np.sin(2 * np.pi * (120 + 40 * at) * at) * np.sin(np.pi * 3 * at) ** 2
     (folder / "clip.wav").write_bytes(Audio.from_waveform(voice, 24_000).data)
+    noise = np.random.default_rng(0).integers(0, 256, (512, 512, 3), np.uint8)
+    (folder / "image.png").write_bytes(Image.from_pixels(noise).data)
     row = {"prompt": "one half", "completion": r"\boxed{0.5}", "answer": "1/2"}
+    spoken, url = row | {"audio": "clip.wav", "reference_audio": "clip.wav"}, scorers.serve()
+    speaker = scorers.write_speaker_model(folder / "speaker")
+    clip = workloads.write_clip(folder / "clip", scorers.SMALL_CLIP)
     whisper = {"kind": "whisper", "model": "openai/whisper-tiny", "random_weights": True}
     for reward, given, rows in (
         ({"kind": "exact_match"}, row, 20_000),
         (*recipe["rewards"], row, 20_000),
         ({"kind": "math"}, row, 1000),
-        ({"kind": "duration"}, row | {"audio": "clip.wav"}, 1000),
-        (whisper | {"window": 6}, row | {"audio": "clip.wav"}, 64),
+        ({"kind": "http", "url": url}, row, 20_000),
+        ({"kind": "duration"}, spoken, 1000),
+        (whisper | {"window": 6}, spoken, 64),
+        ({"kind": "qwen3_asr", "url": url}, spoken, 300),
+        ({"kind": "speaker", "model": speaker}, spoken, 100),
+        ({"kind": "pickscore", "model": clip}, row | {"image": "image.png"}, 100),
     ):
         file = write(folder, recipe | {"rewards": [reward]})
         for count in (rows, 10 * rows):
@@ -116,7 +133,7 @@ def commands(root: Path) -> Timings:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (steps, rewards, commands)}
+    parts = {part.__name__: part for part in (steps, recipes, rewards, commands)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=parts)
     with tempfile.TemporaryDirectory() as root:

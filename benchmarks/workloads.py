@@ -153,7 +153,7 @@ def sd35(folder: Path, backbone: dict[str, Any], prompt_tokens: int | None) -> d
         # Its real encoders pad every text to one length.
         "flow": {"guidance": 4.5, "negative_prompt": "pad " * words},
         "rollout": {"prompts": 2, "group": 16},
-        "rewards": [{"kind": "pickscore", "model": _write_clip(folder / "clip")}],
+        "rewards": [{"kind": "pickscore", "model": write_clip(folder / "clip", PICKSCORE)}],
     }
 
 
@@ -197,12 +197,12 @@ def _write_pipeline(folder: Path, kind: str, parts: dict[str, Any], words: int) 
     }
 
 
-def _write_clip(folder: Path) -> str:
+def write_clip(folder: Path, shape: dict[str, Any]) -> str:
     import torch
     import transformers
 
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        model = transformers.CLIPModel(transformers.CLIPConfig(**PICKSCORE))
+        model = transformers.CLIPModel(transformers.CLIPConfig(**shape))
     model.half().save_pretrained(folder)
     del model
     torch.cuda.empty_cache()
