@@ -8,7 +8,7 @@ import requests
 
 import antiphon
 from runtime.config.engine import KEY_VARIABLE
-from runtime.errors import RefitError, ReplicaLostError, SettingsError, TrainingError
+from runtime.errors import EngineError, RefitError, ReplicaLostError, SettingsError, TrainingError
 from runtime.families.flow.h3 import MiniMaxH3
 from runtime.processes import Child
 from tests.support import flow
@@ -81,26 +81,54 @@ async def test_without_the_swap_of_h3s_halves_the_gap_check_fails(served, monkey
 
 async def test_a_restarted_server_gets_the_adapter_and_a_skipped_layer_fails(served, urls):
     settings, trainer, engine = await served("sd3")
-    steer(urls["sd3"], restarts=True)
-    with pytest.raises(ReplicaLostError):
-        await engine.generate(request_of(0))
-    assert take_step(trainer, settings, await roll_out(engine, 1, groups=1))["logprob_gap"] < 1e-6
+    for when in ("restarts", "has_restarted"):
+        steer(urls["sd3"], **{when: True})
+        with pytest.raises(ReplicaLostError):
+            await engine.generate(request_of(0))
+        groups = await roll_out(engine, 1, groups=1)
+        assert take_step(trainer, settings, groups)["logprob_gap"] < 1e-6
+        await publish(trainer, engine, 1)
     steer(urls["sd3"], lacks="transformer_blocks.0.attn.to_q")
     with pytest.raises(RefitError, match=r"sent 15 LoRA layers.*Updated 14 .*skipped 1"):
         await publish(trainer, engine, 2)
 
 
-async def test_a_launched_server_gets_each_adapter_and_ends_with_its_engine(pipelines, tmp_path):
+async def test_a_failed_sample_is_tried_three_times(served, urls):
+    *_, engine = await served("sd3")
+    steer(urls["sd3"], fails=2)
+    assert len(await engine.generate(request_of(0, count=1))) == 1
+    steer(urls["sd3"], fails=3)
+    with pytest.raises(EngineError, match="HTTP 500"):
+        await engine.generate(request_of(0, count=1))
+
+
+async def test_a_launched_server_is_started_again_whenever_it_is_lost(pipelines, tmp_path):
     server = {"kind": "sglang-diffusion", "python": write_interpreter(tmp_path, "diffusion_server")}
-    settings = flow.settings_of(pipelines["sd3"], engine=server)
+    settings = flow.settings_of(pipelines["sd3"], engine=server, refit={"timeout": 5})
     trainer, engine = new_trainer(settings), new_engine(settings)
-    await engine.describe()
-    for step in range(3):
-        await publish(trainer, engine, step)
+    process = engine._server.process
+
+    async def check(step):
         groups = await roll_out(engine, step, groups=1)
         assert take_step(trainer, settings, groups)["logprob_gap"] < 1e-6
+
+    assert (await engine.describe()).drains
+    await publish(trainer, engine, 0)
+    await check(0)
+    await publish(trainer, engine, 1)
+    steer(process.client.url, unhealthy=True)
+    with pytest.raises(ReplicaLostError, match="no longer healthy"):
+        await engine.generate(request_of(0))
+    await engine.describe()
+    assert process.is_alive
+    await check(1)
+    steer(process.client.url, blocks=True)
+    with pytest.raises(ReplicaLostError, match="so it was stopped"):
+        await publish(trainer, engine, 2)
+    await publish(trainer, engine, 2)
+    await check(2)
     await engine.close()
-    assert not engine._server.process.is_alive
+    assert not process.is_alive
 
 
 @pytest.mark.parametrize(

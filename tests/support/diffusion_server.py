@@ -5,6 +5,7 @@ The routes follow sglang's source, which cannot be imported without a GPU stack.
 """
 
 import ast
+import asyncio
 import copy
 import os
 import re
@@ -72,6 +73,8 @@ class Server:
     async def update(self, request):
         if request.headers.get("Authorization") != f"Bearer {os.environ['SGLANG_ADMIN_API_KEY']}":
             return web.json_response({"error": "Unauthorized"}, status=401)
+        if self.faults.get("blocks"):
+            await asyncio.Event().wait()
         body = schemas.UpdateWeightFromTensorReqInput(**await request.json())
         assert (body.weight_update_mode, body.target_modules) == ("lora_merge", ["transformer"])
         sent = dict(serializer.deserialize(body.serialized_named_tensors[0]))
@@ -94,6 +97,9 @@ class Server:
             self.model = self.base
             request.transport.abort()
             return web.Response()
+        if self.faults.get("unhealthy") or self.faults.get("fails"):
+            self.faults["fails"] = max(self.faults.get("fails", 0) - 1, 0)
+            return web.json_response({"detail": "Generation failed"}, status=500)
         body = await request.json()
         assert body.keys() <= schemas.RolloutRequest.model_fields.keys()
         asked = schemas.RolloutRequest(**body)
@@ -113,7 +119,16 @@ class Server:
 
     async def steer(self, request):
         self.faults = await request.json()
+        if self.faults.get("has_restarted"):
+            self.model = self.base
         return web.json_response({})
+
+    async def list_loras(self, _):
+        active = {} if self.model is self.base else {"transformer": [{"mode": "unmerged"}]}
+        return web.json_response({"loaded_adapters": [], "active": active})
+
+    async def health(self, _):
+        return web.json_response({}, status=503 if self.faults.get("unhealthy") else 200)
 
     def denoise(self, asked):
         flow = FlowSettings(height=asked.height, width=asked.width)
@@ -207,11 +222,8 @@ if __name__ == "__main__":
     source = sglang.ORACLES / "sglang/multimodal_gen/runtime/server_args/server_args.py"
     assert all(f'"{flag}",' in source.read_text() for flag in given)
     server, app = Server(Path(given["--model-path"])), web.Application(client_max_size=2**30)
-
-    async def health(_):
-        return web.json_response({})
-
-    app.router.add_get("/health", health)
+    app.router.add_get("/health", server.health)
+    app.router.add_get("/v1/list_loras", server.list_loras)
     app.router.add_post("/rollout/generate", server.generate)
     app.router.add_post("/update_weights_from_tensor", server.update)
     app.router.add_post("/test", server.steer)

@@ -135,7 +135,7 @@ def new_trainer(settings):
 
 def spec_of(settings):
     own = {"flow": settings.flow, "lora": settings.train.lora, "seed": settings.seed}
-    own["takes_turns"] = settings.placement.take_turns
+    own |= {"takes_turns": settings.placement.take_turns, "refit": settings.refit}
     return EngineSpec(settings.model, settings.engine, DEVICE.type, True, 0, 0, **own)
 
 

@@ -30,11 +30,12 @@ from runtime.engines.threaded import ThreadedEngine
 from runtime.errors import EngineError, RefitError, ReplicaLostError, TrajectoryError
 from runtime.families.flow import loading
 from runtime.families.flow.denoiser import FlowSpec
-from runtime.http_client import Client, Reply, UnreachableError
+from runtime.http_client import Client, NoAnswerError, Reply, UnreachableError
 from runtime.refit.protocol import Descriptor
 from runtime.trajectory import Floats, Trajectory, Version
 
 _FIRST_CONTACT_SECONDS, _POLL_SECONDS = 3, 0.25
+_ATTEMPTS = 3
 _APPLIED = re.compile(r"Updated (\d+) LoRA layers .* \(skipped (\d+) unknown layers\)")
 
 
@@ -44,10 +45,9 @@ class DiffusionServerEngine(ThreadedEngine):
         super().__init__(_Queue(server), server.adapter, server.device, flow.dtype, spec)
 
     async def describe(self) -> Descriptor:
-        """A server that is ours has `refit.start_timeout` to start in."""
-        if self._server.process and not self._server.has_adapter:
-            await self._in_turn(self._server.wait_until_up)
-        return await super().describe()
+        """It waits for the server here, where a start has `refit.start_timeout`."""
+        await self._in_turn(self._server.wait_until_up)
+        return dataclasses.replace(await super().describe(), drains=True)
 
     async def close(self) -> None:
         if self._server.process:
@@ -83,7 +83,7 @@ class _Server:
             for name, factor in factors.items()
         }
         self._lent: list[Mapping[str, torch.Tensor]] = []
-        self._has_answered = self.has_adapter = False
+        self._has_answered = self._has_adapter = False
 
     @property
     def _client(self) -> Client:
@@ -94,7 +94,7 @@ class _Server:
 
     def send_adapter(self) -> None:
         """In one request: each replaces the whole adapter, and switches other layers off."""
-        self.has_adapter = False
+        self._has_adapter = False
         self.wait_until_up()
         tensors = self._family.served_adapter(loading.scaled(self.adapter, self._lora))
         if self.device.type == "cuda":
@@ -108,16 +108,14 @@ class _Server:
             "target_modules": ["transformer"],
             "weight_update_mode": "lora_merge",
         }
-        # A little under WeightSync's deadline, because here more is known about the cause.
-        seconds = 0.8 * self._spec.refit.timeout
-        said = self._call("POST", "/update_weights_from_tensor", seconds, json=body).json()
+        said = self._administer("POST", "/update_weights_from_tensor", json=body)
         counts = _APPLIED.search(message := str(said.get("message")))
         if not counts or counts.groups() != (str(len(tensors) // 2), "0"):
             raise RefitError(
                 f"{self._client.url} was sent {len(tensors) // 2} LoRA layers, and says: {message}"
             )
         del self._lent[:-1]
-        self.has_adapter = True
+        self._has_adapter = True
 
     def sample(self, request: Request, version: Callable[[], Version]) -> Paced[list[Trajectory]]:
         window, samples = draw_window(self._flow, request.seeds), list[Trajectory]()
@@ -129,12 +127,13 @@ class _Server:
 
     def _sample(self, request: Request, window: range, seed: int, version: Version) -> Trajectory:
         try:
-            if not self.has_adapter:
+            if not self._has_adapter:
                 self.send_adapter()
-            body = self._body(request, window, seed)
-            reply = self._call("POST", "/rollout/generate", self._spec.sample_seconds, json=body)
+            reply = self._generate(self._body(request, window, seed))
+            if not self.process:
+                self._require_adapter()
         except UnreachableError as error:
-            self.has_adapter = False  # If it comes back, it does so with the base model.
+            self._has_adapter = False  # If it comes back, it does so with the base model.
             raise ReplicaLostError(str(error)) from None
         try:
             sample = unpack(reply.content())
@@ -144,6 +143,32 @@ class _Server:
         except (KeyError, IndexError, TypeError, ValueError, SafetensorError) as error:
             reason = error if isinstance(error, TrajectoryError) else repr(error)
             raise TrajectoryError(f"bad reply from {self._client.url}: {reason}") from None
+
+    def _generate(self, body: dict[str, Any]) -> Reply:
+        """Samples again after a failure, unless the server behind the HTTP port has died."""
+        for _ in range(_ATTEMPTS):
+            reply = self._call("POST", "/rollout/generate", self._spec.sample_seconds, json=body)
+            if reply.status < 500:
+                break
+            if self._call("GET", "/health", self._spec.refit.timeout).status != 200:
+                words = f": {self.process.stop()}" if self.process else ""
+                raise UnreachableError(f"{self._client.url} is no longer healthy{words}")
+        return reply
+
+    def _require_adapter(self) -> None:
+        """Someone else may have restarted it between two requests, neither of which then fails."""
+        if "transformer" not in self._administer("GET", "/v1/list_loras").get("active", ()):
+            raise UnreachableError(f"{self._client.url} has restarted, and lost its adapter")
+
+    def _administer(self, method: str, path: str, **content: Any) -> Any:
+        # A little under WeightSync's deadline, because here more is known about the cause.
+        try:
+            return self._call(method, path, 0.8 * self._spec.refit.timeout, **content).json()
+        except NoAnswerError as error:
+            if not self.process:
+                raise
+            self.process.stop()
+            raise UnreachableError(f"{error}, so it was stopped") from None
 
     def _body(self, request: Request, window: range, seed: int) -> dict[str, Any]:
         flow = self._flow
@@ -167,6 +192,7 @@ class _Server:
         """One that is ours and has died is started again."""
         process, patience = self.process, self._spec.settings.restart_timeout
         if process and self._has_answered and not process.is_alive:
+            self._has_answered = self._has_adapter = False
             process.stop()
             process.start()
         if not self._has_answered:
