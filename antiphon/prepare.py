@@ -15,7 +15,7 @@ from runtime.data.sources import data_files
 from runtime.errors import SettingsError
 from runtime.imports import require
 from runtime.rewards.settings import RewardSettings
-from runtime.storage.run_folder import fingerprint
+from runtime.storage.checksums import fingerprint
 from runtime.trajectory import Ids
 from runtime.user_code import load_function, source_file
 

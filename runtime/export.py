@@ -16,7 +16,8 @@ from runtime.config.run import Settings
 from runtime.errors import ModelError, RunFolderError, SettingsError
 from runtime.families.files import read_json
 from runtime.storage import durable
-from runtime.storage.run_folder import RunFolder, fingerprint
+from runtime.storage.checksums import fingerprint
+from runtime.storage.run_folder import RunFolder
 
 Choice = Literal["best", "last"] | int
 _ORIGIN = "antiphon.json"
@@ -88,6 +89,7 @@ def open_checkpoint(settings: Settings, backend: Backend, choice: Choice) -> Exp
             f"{model.path} has changed since the run. Point model.path in "
             f"{run.path / 'config.yaml'} at the model that it started from."
         )
+    run.check_warm_start()
     if problem := run.checkpoints.damage(step):
         raise RunFolderError(f"{problem}. Choose another --checkpoint.")
     if settings.train.lora and model.random_weights and not settings.sft:

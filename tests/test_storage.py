@@ -1,5 +1,6 @@
 import dataclasses
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from runtime.audio import Audio
 from runtime.backends import load_backend
 from runtime.errors import RunFolderError, SettingsError
 from runtime.recipe import load_recipe
-from runtime.storage import lease
+from runtime.storage import checksums, lease
 from runtime.storage.ledger import Entry
 from runtime.storage.logs import Log
 from runtime.storage.run_folder import RunFolder
@@ -131,14 +132,31 @@ def test_an_edited_reward_resumes_only_when_accepted_and_a_moved_one_freely(tmp_
     claim_with("moved.py", "def f(sample): return 2", "accept_edited_code=true")
 
 
-def test_a_run_goes_on_from_a_warm_start_that_its_recipe_does_not_mention(tmp_path):
-    with claim(tmp_path, "sft.steps=7"):
-        (tmp_path / "warm-start").mkdir()
+def test_a_run_goes_on_from_its_warm_start_even_unmentioned_and_only_while_that_is_whole(tmp_path):
+    with claim(tmp_path, "sft.steps=7") as folder:
+        ((draft := folder.desk.begin_folder()) / "model.safetensors").write_text("weights")
+        folder.commit_warm_start(draft)
         seal(tmp_path, group_of(0, 0))
-    assert RunFolder(tmp_path).adopt_warm_start(load_recipe(find_recipe("text"))).sft.steps == 7
-    (tmp_path / "warm-start").rmdir()
+    assert folder.adopt_warm_start(load_recipe(find_recipe("text"))).sft.steps == 7
+    with claim(tmp_path, "sft.steps=7"):
+        (folder.warm_start / "model.safetensors").write_text("weighty")
+    with pytest.raises(RunFolderError, match="safetensors is tr"), claim(tmp_path, "sft.steps=7"):
+        pass
+    shutil.rmtree(folder.warm_start)
     with pytest.raises(RunFolderError, match="is gone"), claim(tmp_path, "sft.steps=7"):
         pass
+
+
+def test_any_one_changed_byte_of_large_weights_changes_their_fingerprint(tmp_path, monkeypatch):
+    monkeypatch.setattr(checksums, "_PIECE_BYTES", 2**22)
+    size, seen = 2**25 + 5, set()
+    for place in (0, 2**16 + 9, 2**22, size - 1, size // 3):
+        with (file := tmp_path / f"{place}.safetensors").open("wb") as content:
+            content.truncate(size)
+            content.seek(place)
+            content.write(b"x")
+        seen.add(checksums.fingerprint(file))
+    assert len(seen) == 5
 
 
 def test_a_folder_in_use_or_of_another_kind_is_left_alone(tmp_path):
@@ -161,7 +179,7 @@ def test_a_stalled_driver_is_replaced_and_can_write_nothing_when_it_wakes(tmp_pa
             draft.mkdir(parents=True)  # As torch's checkpoint writer does.
             for write in (
                 lambda: workers.commit_checkpoint(draft, 1, keep=1),
-                lambda: workers.desk.commit_folder(draft, workers.warm_start),
+                lambda: workers.commit_warm_start(draft),
                 lambda: workers.ledger.seal(Entry(0, 0), group_of(0, 0)),
                 lambda: workers.metrics.append([{"step": 7}]),
                 lambda: stalled.rewind(0),

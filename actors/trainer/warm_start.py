@@ -39,4 +39,4 @@ def warm_start(
     else:
         for _ in trainer.weights():  # Gathering each tensor takes every rank.
             pass
-    world.lead(lambda: folder.desk.commit_folder(partial, folder.warm_start))
+    world.lead(lambda: folder.commit_warm_start(partial))

@@ -20,7 +20,7 @@ from runtime.families.flow import loading
 from runtime.families.flow.base import LATENTS, FlowFamily
 from runtime.families.flow.denoiser import FlowSpec
 from runtime.imports import require
-from runtime.storage.run_folder import fingerprint
+from runtime.storage.checksums import fingerprint
 from runtime.training.flow.adapter import WEIGHTS_FILE, read_tensors
 from runtime.training.flow.trainer import FlowTrainer
 from runtime.trajectory import Trajectory

@@ -21,7 +21,8 @@ from runtime.errors import SettingsError
 from runtime.families import checkpoint
 from runtime.families.base import Family
 from runtime.families.text import Text
-from runtime.storage.run_folder import RunFolder, fingerprint
+from runtime.storage.checksums import fingerprint
+from runtime.storage.run_folder import RunFolder
 from runtime.training.layout import check_layout
 from runtime.trajectory import Ids, Trajectory
 

@@ -1,6 +1,5 @@
 """A run's `output`: what is where, who may write to it, and what a resume must leave unchanged."""
 
-import hashlib
 import json
 import shutil
 from collections.abc import Collection, Iterator, Mapping
@@ -13,12 +12,14 @@ import yaml
 from runtime.config.run import Settings
 from runtime.errors import RunFolderError
 from runtime.storage.checkpoints import Checkpoints
+from runtime.storage.checksums import find_damage, write_manifest
 from runtime.storage.durable import Desk, make_folder
 from runtime.storage.lease import lease
 from runtime.storage.ledger import Ledger, step_folders, step_name
 from runtime.storage.logs import Log
 
 _FORMAT = 1
+_WARM_START_MANIFEST = "warm-start.json"
 # These change how a run is carried out, not what it computes. Inputs may move, and are compared
 # by content.
 _FREE_TO_CHANGE = (
@@ -67,6 +68,7 @@ class RunFolder:
             stack.callback(own.desk.clear_away)
             config = settings.model_dump(mode="json")
             self._refuse_changes(config, inputs)
+            self.check_warm_start()
             own.desk.write_file(self._config, yaml.safe_dump(config, sort_keys=False).encode())
             record = {"format": _FORMAT, "fingerprints": inputs, "stamp": self._stamp()}
             own.desk.write_file(self._inputs, json.dumps(record, indent=2).encode())
@@ -123,6 +125,16 @@ class RunFolder:
         self.checkpoints.prune(keep, self.held_out_rewards)
         self.ledger.forget_before(self.checkpoints.steps[-keep:][0])
 
+    def commit_warm_start(self, partial: Path) -> None:
+        write_manifest(partial / _WARM_START_MANIFEST, self.desk)
+        self.desk.commit_folder(partial, self.warm_start)
+
+    def check_warm_start(self) -> None:
+        """It is read again as an adapter's base and as the KL reference, so damage would count."""
+        manifest = self.warm_start / _WARM_START_MANIFEST
+        if self.warm_start.exists() and (problem := find_damage(manifest)):
+            raise RunFolderError(f"{problem}, and the run started from it. Restore it.")
+
     def adopt_warm_start(self, settings: Settings) -> Settings:
         """`antiphon sft` needs no `sft` section; a later run must still start from its model."""
         if settings.sft or not self.warm_start.exists():
@@ -176,21 +188,6 @@ class RunFolder:
                 f"cannot resume {self.path}: {'; '.join(told)}. Undo that, or choose another "
                 "`output`."
             )
-
-
-def fingerprint(*files: Path) -> str:
-    """Hashes the files' contents. Of a weights file it reads 256 evenly spread pieces."""
-    digest = hashlib.sha256()
-    for path in files:
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            if path.suffix != ".safetensors":
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-                continue
-            for piece in range(256):
-                file.seek(size * piece // 256)
-                digest.update(file.read(2**16))
-    return digest.hexdigest()
 
 
 def _read(file: Path) -> dict[str, Any]:
