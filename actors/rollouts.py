@@ -14,7 +14,7 @@ import time
 from collections.abc import Coroutine, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import accumulate, islice
 from statistics import fmean
 from typing import Any
 
@@ -39,6 +39,8 @@ from runtime.trajectory import Group, Trajectory, Version
 
 _HEARTBEAT_SECONDS = 10
 _MOST_FAILING_STEPS = 3
+# A wave is copied several times on its way to each rank, and a step's latents can be gigabytes.
+_WAVE_BYTES = 2**28
 
 
 @dataclass(frozen=True)
@@ -61,14 +63,23 @@ class _Step:
     generated: float = 0.0
     sealed: float = 0.0
     groups: list[Group] = field(default_factory=list)
-    handed_out: int = 0
+    ready: list[Group] = field(default_factory=list)
+    """Those that are not handed out yet."""
     ready_tokens: int = 0
-    """Of the groups that are not handed out yet."""
     replaced: list[Group] = field(default_factory=list)
     is_best: bool = False
 
     def mark_generated(self) -> None:
         self.generated = time.monotonic() - self.began
+
+    def hand_out(self) -> list[Group]:
+        """The first slots that are ready, as many as fit in a wave, and at least one."""
+        self.ready.sort(key=lambda group: group.slot)
+        sizes = accumulate(group.nbytes for group in self.ready)
+        count = max(1, sum(size <= _WAVE_BYTES for size in sizes))
+        groups, self.ready = self.ready[:count], self.ready[count:]
+        self.ready_tokens = sum(group.tokens for group in self.ready)
+        return groups
 
 
 class Rollouts:
@@ -163,19 +174,18 @@ class Rollouts:
             return Wave([], wants_checkpoint=True, wants_stop=True)
         if self._wants_refit:
             return Wave([], wants_refit=True)
-        ready = state.groups[state.handed_out :]
         is_complete = len(state.groups) == state.size
-        is_last = is_complete and not self._evaluating
-        is_due = (ready and is_complete) or self._is_worth_a_wave(state.ready_tokens)
-        if not (is_last or (is_due and not self._settings.placement.take_turns)):
+        is_over = is_complete and not self._evaluating
+        is_due = (state.ready and is_complete) or self._is_worth_a_wave(state.ready_tokens)
+        if not (is_over or (is_due and not self._settings.placement.take_turns)):
             return None
+        groups = state.hand_out()
+        is_last = is_over and not state.ready
         if is_last and state.size:
             is_patient = self._failing_steps + 1 < _MOST_FAILING_STEPS
             is_failing = refuse_failures(state.groups, tolerate_most=is_patient)
             self._failing_steps = self._failing_steps + 1 if is_failing else 0
-        state.handed_out, state.ready_tokens = len(state.groups), 0
-        ready.sort(key=lambda group: group.slot)
-        return Wave(ready, is_last, wants_checkpoint=is_last and state.is_best)
+        return Wave(groups, is_last, wants_checkpoint=is_last and state.is_best)
 
     def _is_worth_a_wave(self, tokens: int) -> bool:
         train = self._settings.train
@@ -211,7 +221,8 @@ class Rollouts:
             if not tried[-1].is_flat:
                 break
         state.groups.append(group := tried.pop())
-        state.ready_tokens += len(group.prompt.tokens) + sum(map(len, group.samples))
+        state.ready.append(group)
+        state.ready_tokens += group.tokens
         state.replaced += tried
 
     async def _sealed(self, entry: Entry, request: Request) -> Group:

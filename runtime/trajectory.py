@@ -162,6 +162,16 @@ class Group:
         return cls(step, slot, prompt, samples, tuple(settled))
 
     @property
+    def tokens(self) -> int:
+        return len(self.prompt.tokens) + sum(map(len, self.samples))
+
+    @property
+    def nbytes(self) -> int:
+        """Of the actions and their context, which are what can be large."""
+        arrays = (a for sample in self.samples for a in (sample.actions, *sample.context.values()))
+        return sum({id(array): array.nbytes for array in arrays}.values())
+
+    @property
     def is_flat(self) -> bool:
         """Whether its rewards are all alike, so that it has nothing to teach."""
         return len({score.reward for score in self.scores} - {None}) < 2

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+import actors.rollouts
 from actors.rollouts import Rollouts
 from actors.sampler import _persist
 from antiphon import prepare
@@ -68,6 +69,20 @@ async def test_flat_groups_are_replaced_and_a_resume_finds_the_same_ones(tmp_pat
 
     again = await groups_of(await started(recipe, meddle=no_engine))
     assert [group.scores for group in again] == [group.scores for group in groups]
+
+
+@pytest.mark.parametrize(("most_bytes", "sizes"), [(1, [1] * 5), (2 * 2 * 3 * 4, [2, 2, 1])])
+async def test_a_large_step_goes_to_the_trainer_in_bounded_waves(
+    most_bytes, sizes, tmp_path, models, monkeypatch
+):
+    monkeypatch.setattr(actors.rollouts, "_WAVE_BYTES", most_bytes)
+    rollout = {"prompts": 5, "group": 2, "max_length": 3, "ignore_stop": True}
+    recipe = write_recipe(tmp_path, models["qwen3"], rollout=rollout)
+    rollouts = await started(recipe, "placement.take_turns=true")
+    waves = [await rollouts.wave(0) for _ in sizes]
+    assert [len(wave.groups) for wave in waves] == sizes
+    assert [group.slot for wave in waves for group in wave.groups] == list(range(5))
+    assert waves[-1].is_last and not any(wave.is_last for wave in waves[:-1])
 
 
 async def test_a_prompt_that_kills_the_engine_is_told_from_its_company_and_set_aside(

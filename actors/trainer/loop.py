@@ -61,8 +61,9 @@ class Loop:
                 settings.rollout.temperature,
                 settings.train.updates,
             )
-            for groups in self._waves(step):
-                self._take_turn()
+            for earlier, groups in enumerate(self._waves(step)):
+                if not earlier:
+                    self._take_turn()
                 with clock.timing("train"):
                     grpo.learn(groups)
             with clock.timing("train"):
@@ -91,7 +92,7 @@ class Loop:
                 yield wave.groups
 
     def _take_turn(self) -> None:
-        """A step then comes as one wave, so the engines have nothing left to do."""
+        """No wave then comes before the whole step is sealed, so the engines have no work."""
         if self._settings.placement.take_turns:
             with self._clock.timing("turn"):
                 self._world.ask(self._sync.vacate)

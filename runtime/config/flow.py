@@ -54,7 +54,7 @@ class FlowSettings(Section):
     batch: PositiveInt = 16
     """Samples that the embedded engine denoises or decodes at a time."""
     encode_on_cpu: bool = False
-    """Keeps the text encoder out of the GPU's memory."""
+    """Keeps the text encoder out of the GPU's memory, as `placement.take_turns` always does."""
     shard: bool = False
     """Splits the frozen model among the trainer's ranks (FSDP2)."""
     compile: bool = True

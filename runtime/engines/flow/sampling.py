@@ -30,7 +30,8 @@ class GroupSampler:
         self.denoiser.model.to(spec.device).requires_grad_(False)
         self._encoder: Encoder = family.word_encoder
         if "text_encoder" in family.parts and not spec.model.random_weights:
-            place = torch.device("cpu") if spec.flow.encode_on_cpu else spec.device
+            is_apart = spec.flow.encode_on_cpu or spec.takes_turns
+            place = torch.device("cpu") if is_apart else spec.device
             self._encoder = family.text_encoder(place, spec.dtype)
         self._decode = family.decoder(self._load, spec.flow)
         self._shapes = family.shapes(spec.flow)
