@@ -101,12 +101,13 @@ def test_untrained_bfloat16_higgs_comes_back_bit_for_bit_with_its_codec(tmp_path
     assert_same_tensors(exported, tensors, 0)
 
 
-def test_an_fp32_run_from_a_bfloat16_base_keeps_its_small_updates(tmp_path):
+@pytest.mark.parametrize("lora", [None, 4])
+def test_an_fp32_run_from_a_bfloat16_base_keeps_its_small_updates(lora, tmp_path):
     model = write_text(tmp_path / "model")
     save_file({n: t.bfloat16() for n, t in stored_in(model).items()}, model / "model.safetensors")
-    run = Run(tmp_path, model, steps=1)
+    run = Run(tmp_path, model, lora=lora)
     export(run.path, tmp_path / "out")
-    assert_same_tensors(stored_in(tmp_path / "out"), run.weights[1], 0)
+    assert_same_tensors(stored_in(tmp_path / "out"), run.weights[1], 1e-6 if lora else 0)
 
 
 def test_best_is_the_kept_checkpoint_with_the_highest_held_out_reward(models, tmp_path):

@@ -55,7 +55,7 @@ class Trained:
             tensor = base(weight)
             if self.lora and weight.name in factors:
                 a, b = map(self.state.read, factors[weight.name])
-                tensor = merge(tensor, a, b, self.lora)
+                tensor = merge(tensor.to(used), a, b, self.lora)
             yield weight.name, tensor.to(torch.promote_types(dtypes.get(weight.name, used), used))
 
 
