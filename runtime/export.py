@@ -14,13 +14,12 @@ from runtime.backends import load_backend
 from runtime.backends.base import Backend
 from runtime.config.run import Settings
 from runtime.errors import ModelError, RunFolderError, SettingsError
-from runtime.families.files import read_json
+from runtime.families.files import ORIGIN, read_json
 from runtime.storage import durable
 from runtime.storage.checksums import fingerprint
 from runtime.storage.run_folder import RunFolder
 
 Choice = Literal["best", "last"] | int
-_ORIGIN = "antiphon.json"
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,7 @@ def export(
         run_from_here = os.path.relpath(run_folder.resolve(), destination.resolve())
         origin = {"format": 1, "step": chosen.step, "run": run_from_here}
         origin["base"] = _fingerprint_base(settings, backend)
-        (folder / _ORIGIN).write_text(json.dumps(origin))
+        (folder / ORIGIN).write_text(json.dumps(origin))
     return chosen.step
 
 
@@ -98,7 +97,7 @@ def open_checkpoint(settings: Settings, backend: Backend, choice: Choice) -> Exp
 
 
 def origin_of(folder: Path) -> Origin | None:
-    if not (file := folder / _ORIGIN).is_file():
+    if not (file := folder / ORIGIN).is_file():
         return None
     match read_json(file):
         case {"format": 1, "run": str(run), "step": int(step), "base": str(base)} if step > 0:

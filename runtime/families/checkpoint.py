@@ -15,7 +15,7 @@ from torch import Tensor
 from runtime.errors import ModelError
 from runtime.families.backbone import Weight
 from runtime.families.base import Family
-from runtime.families.files import INDEX, StoredTensors, read_json
+from runtime.families.files import INDEX, ORIGIN, StoredTensors, read_json
 from runtime.models import DESCRIPTION_FILES
 
 WeightSource = Callable[[Weight], Tensor]
@@ -73,7 +73,7 @@ def save_model(family: Family, weights: Iterable[tuple[str, Tensor]], folder: Pa
     """Writes a model in the format it came in, with its tokenizer and frozen tensors."""
     folder.mkdir(parents=True, exist_ok=True)
     for file in model_files(family, weights=False):
-        if file.name != INDEX:
+        if file.name not in (INDEX, ORIGIN):
             shutil.copyfile(file, folder / file.name)
     frozen: Iterable[tuple[str, Tensor]] = ()
     if any(family.folder.glob("*.safetensors")):

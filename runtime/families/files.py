@@ -13,6 +13,7 @@ from torch import Tensor
 from runtime.errors import ModelError
 
 INDEX = "model.safetensors.index.json"
+ORIGIN = "antiphon.json"
 _FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 

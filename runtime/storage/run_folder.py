@@ -19,7 +19,8 @@ from runtime.storage.ledger import Ledger, step_folders, step_name
 from runtime.storage.logs import Log
 
 _FORMAT = 1
-_WARM_START_MANIFEST = "warm-start.json"
+# Not `.json`, or it would be copied on as a part of the model.
+_WARM_START_MANIFEST = "checksums"
 # These change how a run is carried out, not what it computes. Inputs may move, and are compared
 # by content.
 _FREE_TO_CHANGE = (
