@@ -119,12 +119,13 @@ async def test_a_launched_server_is_started_again_whenever_it_is_lost(pipelines,
     steer(process.client.url, unhealthy=True)
     with pytest.raises(ReplicaLostError, match="no longer healthy"):
         await engine.generate(request_of(0))
-    await engine.describe()
-    assert process.is_alive
     await check(1)
     steer(process.client.url, blocks=True)
     with pytest.raises(ReplicaLostError, match="so it was stopped"):
         await publish(trainer, engine, 2)
+    await engine.describe()
+    steer(process.client.url, unhealthy=True)
+    await engine.describe()
     await publish(trainer, engine, 2)
     await check(2)
     await engine.close()

@@ -95,7 +95,6 @@ class _Server:
     def send_adapter(self) -> None:
         """In one request: each replaces the whole adapter, and switches other layers off."""
         self._has_adapter = False
-        self.wait_until_up()
         tensors = self._family.served_adapter(loading.scaled(self.adapter, self._lora))
         if self.device.type == "cuda":
             # The server goes on reading these copies, until it has taken others.
@@ -128,6 +127,7 @@ class _Server:
     def _sample(self, request: Request, window: range, seed: int, version: Version) -> Trajectory:
         try:
             if not self._has_adapter:
+                self.wait_until_up()
                 self.send_adapter()
             reply = self._generate(self._body(request, window, seed))
             if not self.process:
@@ -145,14 +145,10 @@ class _Server:
             raise TrajectoryError(f"bad reply from {self._client.url}: {reason}") from None
 
     def _generate(self, body: dict[str, Any]) -> Reply:
-        """Samples again after a failure, unless the server behind the HTTP port has died."""
         for _ in range(_ATTEMPTS):
-            reply = self._call("POST", "/rollout/generate", self._spec.sample_seconds, json=body)
+            reply = self._ask("POST", "/rollout/generate", self._spec.sample_seconds, json=body)
             if reply.status < 500:
                 break
-            if self._call("GET", "/health", self._spec.refit.timeout).status != 200:
-                words = f": {self.process.stop()}" if self.process else ""
-                raise UnreachableError(f"{self._client.url} is no longer healthy{words}")
         return reply
 
     def _require_adapter(self) -> None:
@@ -163,12 +159,25 @@ class _Server:
     def _administer(self, method: str, path: str, **content: Any) -> Any:
         # A little under WeightSync's deadline, because here more is known about the cause.
         try:
-            return self._call(method, path, 0.8 * self._spec.refit.timeout, **content).json()
+            return self._ask(method, path, 0.8 * self._spec.refit.timeout, **content).json()
         except NoAnswerError as error:
             if not self.process:
                 raise
             self.process.stop()
             raise UnreachableError(f"{error}, so it was stopped") from None
+
+    def _ask(self, method: str, path: str, seconds: float, **content: Any) -> Reply:
+        """When its worker has died, its HTTP port stays open and answers with errors."""
+        reply = self._call(method, path, seconds, **content)
+        if reply.status >= 500 and not self._is_healthy(self._spec.refit.timeout):
+            words = f": {self.process.stop()}" if self.process else ""
+            raise UnreachableError(f"{self._client.url} is no longer healthy{words}")
+        return reply
+
+    def _is_healthy(self, seconds: float) -> bool:
+        with suppress(EngineError):
+            return self._call("GET", "/health", seconds).status == 200
+        return False
 
     def _body(self, request: Request, window: range, seed: int) -> dict[str, Any]:
         flow = self._flow
@@ -191,7 +200,7 @@ class _Server:
     def wait_until_up(self) -> None:
         """One that is ours and has died is started again."""
         process, patience = self.process, self._spec.settings.restart_timeout
-        if process and self._has_answered and not process.is_alive:
+        if process and self._has_answered and not self._is_healthy(self._spec.refit.timeout):
             self._has_answered = self._has_adapter = False
             process.stop()
             process.start()
@@ -201,10 +210,9 @@ class _Server:
         while time.monotonic() < deadline:
             if process and not process.is_alive:
                 raise EngineError(f"the sglang-diffusion server exited: {process.stop()}")
-            with suppress(EngineError):
-                if self._call("GET", "/health", deadline - time.monotonic() + 1).status == 200:
-                    self._has_answered = True
-                    return
+            if self._is_healthy(deadline - time.monotonic() + 1):
+                self._has_answered = True
+                return
             time.sleep(_POLL_SECONDS)
         advice = process.stop() if process else "Start it, or fix engine.urls."
         raise EngineError(f"no server is ready at {self._client.url}. {advice}")
