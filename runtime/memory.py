@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from runtime.config.engine import cache_share
+from runtime.config.engine import SERVER_SHARE, cache_share
 from runtime.config.run import Settings
 from runtime.config.train import LoraSettings, TrainSettings
 from runtime.devices import compute_dtype
@@ -45,7 +45,7 @@ class Estimate:
 def estimate_memory(
     settings: Settings, family: Family, longest_prompt: int, gpu_gib: float
 ) -> Estimate:
-    """For a GPU that a trainer rank shares with whatever the recipe puts beside it."""
+    """For the fuller GPU: a trainer rank's, with all that is put beside it, or an engine's own."""
 
     def parts(of: Settings) -> dict[str, float]:
         held = _trainer(of, family, longest_prompt) | _neighbours(
@@ -55,6 +55,9 @@ def estimate_memory(
             turns = ("gradients", "adam", "activations", "head"), ("engine", "kv_cache")
             held |= dict.fromkeys(min(turns, key=lambda turn: sum(map(held.__getitem__, turn))), 0)
             held["cuda"] += _PROCESS
+        if _is_apart(of) and not of.engine.is_attached:
+            own = _engine(of, family, longest_prompt, gpu_gib)
+            held = max(held, own, key=lambda gpu: sum(gpu.values()))
         held["allocator"] = _SLACK * sum(held.values())
         return {name: size / GIB for name, size in held.items()}
 
@@ -65,6 +68,12 @@ def estimate_memory(
             verdict = "fits" if after <= gpu_gib else "not enough alone"
             advice.append((after, f"{change}: {after:.0f} GiB, {verdict}"))
     lines = [line for _, line in sorted(advice)]
+    weights = _engine(settings, family, longest_prompt, gpu_gib)["engine"] / GIB
+    if _has_default_share(settings) and weights > SERVER_SHARE * gpu_gib:
+        lines.append(
+            f"engine.gpus=1, or a larger --mem-fraction-static in engine.args: the server needs "
+            f"{weights:.0f} GiB, and beside the trainer it gets {SERVER_SHARE:.0%} of the GPU"
+        )
     return Estimate(now, lines or (["use larger GPUs"] if total > gpu_gib else []))
 
 
@@ -134,19 +143,34 @@ def _saved_per_token(shape: Backbone) -> int:
 def _neighbours(
     settings: Settings, family: Family, longest_prompt: int, gpu_gib: float
 ) -> dict[str, float]:
-    engine, ranks = settings.engine, settings.train.parallel.ranks
-    dtype = compute_dtype(settings.model, "cuda")
-    replicas = 0 if _is_apart(settings) else math.ceil(engine.replicas / ranks)
-    per_token = cache_bytes_per_token(family.backbone, dtype)
-    _, wanted = settings.engine_size(longest_prompt)
-    share = cache_share(beside_trainer=not settings.placement.take_turns)
-    slots = engine.cache_tokens or min(wanted, gpu_gib * GIB * share / per_token)
+    ranks = settings.train.parallel.ranks
+    replicas = 0 if _is_apart(settings) else math.ceil(settings.engine.replicas / ranks)
+    one = _engine(settings, family, longest_prompt, gpu_gib)
     scorers = math.ceil(sum(reward.uses_model for reward in settings.all_rewards) / ranks)
-    return {
-        "engine": replicas * (dtype.itemsize * parameter_count(family) + _PROCESS),
-        "kv_cache": replicas * slots * per_token,
-        "rewards": scorers * (_REWARD_MODEL + _PROCESS),
-    }
+    rewards = scorers * (_REWARD_MODEL + _PROCESS)
+    return {part: replicas * size for part, size in one.items()} | {"rewards": rewards}
+
+
+def _engine(
+    settings: Settings, family: Family, longest_prompt: int, gpu_gib: float
+) -> dict[str, float]:
+    """What one replica holds on each of its GPUs."""
+    engine, dtype = settings.engine, compute_dtype(settings.model, "cuda")
+    gpus = max(engine.gpus, 1) if engine.python else 1
+    weights, memory = dtype.itemsize * parameter_count(family) / gpus, gpu_gib * GIB
+    per_token = cache_bytes_per_token(family.backbone, dtype) / gpus
+    _, wanted = settings.engine_size(longest_prompt)
+    share = cache_share(beside_trainer=not (settings.placement.take_turns or _is_apart(settings)))
+    cache = per_token * (engine.cache_tokens or min(wanted, memory * share / per_token))
+    if _has_default_share(settings):
+        cache = max(SERVER_SHARE * memory - weights, 0)
+    return {"engine": weights + _PROCESS, "kv_cache": cache}
+
+
+def _has_default_share(settings: Settings) -> bool:
+    """Whether a launched server stands beside the trainer, and takes `SERVER_SHARE`."""
+    is_told = any(given.startswith("--mem-fraction-static") for given in settings.engine.args)
+    return bool(settings.engine.python) and not (_is_apart(settings) or is_told)
 
 
 def _is_apart(settings: Settings) -> bool:

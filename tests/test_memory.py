@@ -5,6 +5,7 @@ import pytest
 import antiphon
 from antiphon.recipes import find_recipe
 from benchmarks import workloads
+from runtime.errors import SettingsError
 from runtime.families import load_family
 from runtime.memory import GIB, estimate_memory
 from runtime.recipe import load_recipe
@@ -65,16 +66,29 @@ def test_a_real_recipe_fits_an_h200_and_its_advice_makes_it_fit_an_h100(real, re
 
 @pytest.mark.parametrize("placement", ["separate_nodes", "take_turns"])
 def test_all_advice_is_accepted_and_an_engine_elsewhere_takes_no_room(real, placement):
-    given = "qwen3-omni-thinker", real["qwen3-omni-thinker"], 20, f"placement.{placement}=true"
+    given = "higgs-4b", real["higgs-4b"], 20, f"placement.{placement}=true"
     first = estimate(*given)
-    assert first.advice and (first.parts["engine"] == 0) == (placement == "separate_nodes")
+    assert first.advice and not (placement == "separate_nodes" and first.parts["engine"])
     for line in first.advice:
         assert estimate(*given, line.split(":")[0].split()[0]).total < first.total
+
+
+def test_an_engine_that_its_own_gpu_or_its_share_cannot_hold_does_not_fit(real):
+    def fits(*given):
+        return not estimate("qwen3-omni-thinker", real["qwen3-omni-thinker"], *given).advice
+
+    assert fits(H100, "engine.gpus=1") and not fits(44, "engine.gpus=1")
+    assert not fits(H100, "engine.gpus=1", "engine.cache_tokens=500000")
+    server = "engine.kind=sglang-omni", "engine.python=python"
+    assert fits(H200, *server, "engine.args=[--mem-fraction-static, 0.6]")
+    assert fits(44, *server, "engine.gpus=2") and not fits(H200, *server)
 
 
 def test_the_real_recipes_accept_their_own_data(tmp_path):
     thinker = [f"model.path={write_omni(tmp_path / 'omni')}", "rollout.max_length=8"]
     assert antiphon.check("qwen3-omni-thinker", *thinker, "device=cpu")["prompts"] == 32
+    with pytest.raises(SettingsError, match="use sglang-omni"):
+        antiphon.check("qwen3-omni-thinker", *thinker, "engine={kind: sglang, python: python}")
     higgs = [f"model.path={write_higgs(tmp_path / 'higgs')}", "rollout.max_length=8"]
     assert (
         antiphon.check("higgs-4b", *higgs, "rewards.0.model=openai/whisper-tiny")["prompts"] == 16

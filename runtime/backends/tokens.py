@@ -54,6 +54,12 @@ class TokenBackend:
             raise SettingsError(f"flow: {settings.model.path} is no flow model; remove the section")
         if settings.engine.kind == "sglang-diffusion":
             raise SettingsError("engine.kind=sglang-diffusion runs only flow models")
+        is_composite = isinstance(self.family, Text) and self.family.prefix
+        if settings.engine.kind == "sglang" and is_composite:
+            raise SettingsError(
+                f"engine.kind=sglang names the tensors of {settings.model.path} otherwise, and "
+                "cannot be refitted; use sglang-omni"
+            )
         if settings.engine.kind == "megatron-inference":
             check_needs(self.family, settings.model, settings.device)
         check_layout(self.family.backbone, settings.train.parallel)

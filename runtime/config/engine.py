@@ -20,6 +20,9 @@ KEY_VARIABLE = "ANTIPHON_ADMIN_KEY"
 PAGE = 64
 """The embedded engine hands out its KV cache in pages of this many tokens."""
 
+SERVER_SHARE = 0.3
+"""Of a GPU that it shares with the trainer, what a launched server takes by default."""
+
 
 def whole_pages(tokens: int) -> int:
     return tokens + -tokens % PAGE

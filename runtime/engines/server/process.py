@@ -8,7 +8,7 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
-from runtime.config.engine import KEY_VARIABLE
+from runtime.config.engine import KEY_VARIABLE, SERVER_SHARE
 from runtime.devices import compute_dtype
 from runtime.engines.base import EngineSpec
 from runtime.errors import EngineError
@@ -23,7 +23,6 @@ _SGLANG = (
     "runpy.run_module('sglang.launch_server', run_name='__main__', alter_sys=True)"
 )
 _NOT_INHERITED = ("PYTHONPATH", "PYTHONHOME", "RAY_AUTH_TOKEN", KEY_VARIABLE)
-_SHARE_OF_A_SHARED_GPU = "0.3"
 _PORTS = range(20_000, 22_000, 4)
 _CHECK_SECONDS = 20
 _MOST_FAILED_CHECKS = 3
@@ -82,7 +81,7 @@ class ServerProcess:
         spec, settings = self._spec, self._spec.settings
         options = ["--model-path", str(self._model)]
         if spec.device == "cuda" and spec.shares_gpu and not spec.flow:
-            options += ["--mem-fraction-static", _SHARE_OF_A_SHARED_GPU]
+            options += ["--mem-fraction-static", str(SERVER_SHARE)]
         if settings.kind == "sglang":
             program = ["-c", _SGLANG]
             options += ["--tp-size", str(max(settings.gpus, 1))]
