@@ -13,12 +13,13 @@ from aiohttp import web
 
 import antiphon
 from antiphon.recipes.agent.house import TOOLS
+from runtime.agents import gateway
 from runtime.agents.chat import read_reply
 from runtime.config.train import ObjectiveSettings
 from runtime.errors import EngineError, ReplicaLostError
 from runtime.training.grpo import GrpoStep
 from runtime.trajectory import Group, Prompt, Stop
-from tests.support.agents import client_of, stage, tool_call, write_chat_model
+from tests.support.agents import TEMPLATE, client_of, stage, tool_call, write_chat_model
 from tests.support.models import Reference
 from tests.support.parts import new_trainer
 from tests.support.runs import lines
@@ -227,6 +228,66 @@ async def test_a_retry_takes_over_the_call_that_its_client_gave_up(tmp_path, cha
         assert (await play(impatient)).scores[0].reward == 4
 
 
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_slow_reply_keeps_its_client_waiting_and_no_proxy_sees_it(
+    tmp_path, chat_model, monkeypatch, stream
+):
+    monkeypatch.setattr(gateway, "_KEEP_ALIVE_SECONDS", 0.01)
+    has_headers = threading.Event()
+
+    async def agent(task):
+        async with openai.AsyncOpenAI(base_url=task.base_url, api_key=task.api_key) as client:
+            create = client.chat.completions.with_streaming_response.create
+            async with create(model="", messages=HELLO, stream=stream, timeout=30) as response:
+                await asyncio.sleep(0.05)
+                has_headers.set()
+                reply = await response.parse()
+                if stream:
+                    return "".join([chunk.choices[0].delta.content or "" async for chunk in reply])
+                return reply.choices[0].message.content
+
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.setenv(name, "example.invalid")
+        async with stage(tmp_path, chat_model, ["slow"]) as play:
+            generate = play.engine.generate
+
+            async def slowly(request):
+                assert await asyncio.to_thread(has_headers.wait, 60)
+                return await generate(request)
+
+            play.engine.generate = slowly
+            played = await play(agent)
+    assert played.samples[0].output.text == "slow" and "no number" in played.scores[0].failure
+
+
+@pytest.mark.parametrize("opener", ["template", "model"])
+async def test_unfinished_reasoning_is_neither_an_answer_nor_a_call(tmp_path, opener):
+    template = TEMPLATE.rstrip() + ("<think>" if opener == "template" else "")
+    draft = f"42? {tool_call('find')}"
+
+    async def agent(task):
+        message = (await ask(task, tools=TOOLS)).message
+        assert (message.content, message.tool_calls) == ("", None)
+        return float(message.reasoning_content == draft)
+
+    model = write_chat_model(tmp_path / "model", template)
+    async with stage(tmp_path, model, [("<think>" if opener == "model" else "") + draft]) as play:
+        (score,) = (await play(agent)).scores
+    assert score.reward == 1, score
+
+
+async def test_a_result_far_past_the_context_is_a_limit_like_any_other(tmp_path, chat_model):
+    async def agent(task):
+        first = await ask(task)
+        await ask(task, [*HELLO, first.message, {"role": "user", "content": "x " * 10**6}])
+
+    async with stage(tmp_path, chat_model, ["ok"], lowest_reward=-1) as play:
+        played = await play(agent)
+    assert (played.scores[0].reward, played.samples[0].stop) == (-1, Stop.TRUNCATED)
+
+
 async def test_shared_history_counts_once_and_reasoning_tells_like_replies_apart(
     tmp_path, chat_model
 ):
@@ -304,6 +365,8 @@ async def test_tools_are_refused_where_the_template_would_ignore_them(tmp_path):
         ('<tool_call>{"name": "\\ud800", "arguments": {}}</tool_call>', None),
         (f"<think>{tool_call('find')}</think>no", None),
         (f"<think>{tool_call('find')} or", None),
+        (tool_call("find", thing="<think></think>"), "find"),
+        (f"<think>so</think>{tool_call('find', thing='</think>')}", "find"),
         (tool_call("find", thing=float("nan")), None),
     ],
 )

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from runtime.agents.capture import Admission, Coords, Served
-from runtime.agents.chat import Chat, Conversation, read_reply
+from runtime.agents.chat import LIMIT, Chat, Conversation, read_reply
 from runtime.agents.openai_format import ChatMessage, ChatRequest, GymAdmission, completion
 from runtime.config.agent import AgentSettings
 from runtime.engines.base import Request
@@ -35,8 +35,6 @@ class Call:
 
 Complete = Callable[[Call], Awaitable[tuple[Coords, Trajectory]]]
 _Work = tuple[Call, asyncio.Future[tuple[Coords, Trajectory]]]
-# Agents, Gym's too, know these words as the signal to wind up.
-LIMIT = "context length exceeded"
 
 
 @dataclass(frozen=True)
@@ -79,18 +77,19 @@ class Attempt:
     def receipt(self) -> list[Served]:
         return [turn.served for turn in self._turns.values()]
 
-    async def answer(self, asked: ChatRequest) -> dict[str, Any]:
-        """Raises `DataError` for what the agent got wrong, and for a limit."""
+    async def answer(self, asked: ChatRequest, admit: Callable[[], None]) -> dict[str, Any]:
+        """Raises `DataError` for what the agent got wrong, or a limit. Otherwise it `admit`s."""
         messages = [message.plain() for message in asked.messages]
         conversation = Conversation(messages, asked.tools, asked.chat_template_kwargs)
-        with self._clock_stopped():
+        with self._clock_stopped(), self._noting_limits():
             parent, prompt = await asyncio.to_thread(self._prompt, conversation, asked.admission)
-            call, (coords, sample) = await self._serve(asked, parent, prompt)
+            call, (coords, sample) = await self._serve(asked, parent, prompt, admit)
         self._tokens += self._unseen(prompt) + len(sample)
         self.was_cut_short = sample.stop == Stop.TRUNCATED
         may_call = bool(asked.tools) and asked.tool_choice != "none" and not self.was_cut_short
         stem = f"{call.request.seeds[0]:016x}"
-        reply = read_reply(sample.output.text or "", stem, may_call=may_call)
+        text, is_reasoning = sample.output.text or "", self._chat.opens_reasoning(prompt)
+        reply = read_reply(text, stem, may_call=may_call, is_reasoning=is_reasoning)
         self.messages = [*messages, ChatMessage(**reply).plain()]
         response_id = call.admission.response_id
         turn = _Turn(Served(coords, response_id), np.append(prompt, sample.actions[:, 0]))
@@ -103,7 +102,7 @@ class Attempt:
         return answer | ({"ng_commit_coords": vars(coords)} if asked.admission else {})
 
     async def _serve(
-        self, asked: ChatRequest, parent: _Turn | None, prompt: Ids
+        self, asked: ChatRequest, parent: _Turn | None, prompt: Ids, admit: Callable[[], None]
     ) -> tuple[Call, tuple[Coords, Trajectory]]:
         """A retry takes over the call that it gave up: starting anew would favour short ones."""
         same = prompt.tobytes(), asked.model_dump_json(exclude={"messages"})
@@ -111,6 +110,7 @@ class Attempt:
             call = self._call(asked, parent, prompt)
             begun = call, asyncio.ensure_future(self._complete(call))
             self._running.add(begun[1])
+        admit()
         try:
             return begun[0], await asyncio.shield(begun[1])
         except asyncio.CancelledError:
@@ -152,13 +152,15 @@ class Attempt:
     def _call(self, asked: ChatRequest, parent: _Turn | None, prompt: Ids) -> Call:
         settings, request = self._settings, self._request
         if self._calls >= settings.max_turns:
-            self._refuse(f"the attempt has made its agent.max_turns={settings.max_turns} calls")
+            raise DataError(
+                f"{LIMIT}: the attempt has made its agent.max_turns={self._calls} calls"
+            )
         used = self._tokens + self._unseen(prompt)
         room = min(self._chat.context - len(prompt), settings.max_tokens - used)
         if room < 1:
-            self._refuse(
-                f"the attempt has {used} of agent.max_tokens={settings.max_tokens}, and the prompt "
-                f"{len(prompt)} of the model's {self._chat.context} positions"
+            raise DataError(
+                f"{LIMIT}: the attempt has {used} of agent.max_tokens={settings.max_tokens}, and "
+                f"the prompt {len(prompt)} of the model's {self._chat.context} positions"
             )
         self._calls += 1
         call_id = asked.admission.model_call_id if asked.admission else uuid.uuid4().hex
@@ -173,9 +175,13 @@ class Attempt:
         admission = Admission(self.id, call_id, parent.served.coords if parent else None)
         return Call(one, admission, self._staging, asked.stops)
 
-    def _refuse(self, reason: str) -> None:
-        self.hit_limit = True
-        raise DataError(f"{LIMIT}: {reason}")
+    @contextmanager
+    def _noting_limits(self) -> Iterator[None]:
+        try:
+            yield
+        except DataError as error:
+            self.hit_limit |= str(error).startswith(LIMIT)
+            raise
 
     def _seed(self, prompt: Ids) -> int:
         """Depends on what is asked and how often, and not on the order of parallel calls."""

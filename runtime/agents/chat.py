@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 # SGLang keeps the last few positions for itself.
 _SPARE_POSITIONS = 8
+# Agents, Gym's too, know these words as the signal to wind up.
+LIMIT = "context length exceeded"
 _MARK = uuid.uuid4().hex
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
@@ -79,6 +81,11 @@ class Chat:
         """Whether it ended on a stop string, which its tokens hold and its text does not."""
         return sample.stop == Stop.FINISHED and sample.actions[-1, 0] not in self._family.stop_ids
 
+    def opens_reasoning(self, prompt: Ids) -> bool:
+        """Some templates write the `<think>` themselves."""
+        ending = self._family.tokenizer.backend_tokenizer.decode(prompt[-16:].tolist())
+        return str(ending).rstrip().endswith("<think>")
+
     def _render(self, conversation: Conversation) -> str:
         if conversation.tools and not self._calls_tools:
             raise DataError(
@@ -88,7 +95,10 @@ class Chat:
         return self._family.chat_text(*conversation)
 
     def _tokenize(self, text: str) -> Ids:
-        refuse_hopeless(text, self.context)
+        try:
+            refuse_hopeless(text, self.context)
+        except DataError as error:
+            raise DataError(f"{LIMIT}: {error}") from None
         ids = np.array(self._family.tokenize([text])[0], np.int32)
         if ids.max(initial=0) >= self._family.choices:
             raise DataError("the messages hold a token that the model lacks")
@@ -104,7 +114,7 @@ class Chat:
         asked: list[Message] = [{"role": "user", "content": "?"}]
         answered = [*asked, {"role": "assistant", "content": "", "tool_calls": [call]}]
         with suppress(DataError):
-            prompt = self._family.chat_text(asked, tools)
+            prompt = self._family.chat_text(asked, tools).rstrip().removesuffix("<think>")
             reply = self._family.chat_text(answered, tools).removeprefix(prompt)
             ids = self._family.tokenize([reply])[0]
             end = next((at for at, i in enumerate(ids) if i in self._family.stop_ids), len(ids))
@@ -113,15 +123,16 @@ class Chat:
         return False
 
 
-def read_reply(text: str, stem: str, *, may_call: bool) -> Message:
-    """Splits off reasoning and tool calls. A call that is not well formed stays text."""
-    reasoning, has_reasoned, text = text.rpartition("</think>")
-    message: Message = {"role": "assistant", "content": text.lstrip() if has_reasoned else text}
-    if has_reasoned:
+def read_reply(text: str, stem: str, *, may_call: bool, is_reasoning: bool = False) -> Message:
+    """Splits off reasoning, even if unfinished, and calls. One that is malformed stays text."""
+    message: Message = {"role": "assistant", "content": text}
+    if is_reasoning or "<think>" in text.partition("<tool_call>")[0]:
+        reasoning, _, text = text.partition("</think>")
+        message["content"] = text.lstrip()
         message["reasoning_content"] = reasoning.strip().removeprefix("<think>").strip()
     tagged = _TAGGED_CALL.findall(text)
     functions = list(map(_function, tagged or [text]))
-    if may_call and all(functions) and "<think>" not in text:
+    if may_call and all(functions):
         message["content"] = (_TAGGED_CALL.sub("", text).strip() if tagged else "") or None
         message["tool_calls"] = [
             {"id": f"call_{stem}{index}", "type": "function", "function": function}

@@ -1,6 +1,8 @@
 """An OpenAI-compatible server for agents, which also runs their attempts."""
 
 import asyncio
+import json
+import os
 import secrets
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -9,9 +11,9 @@ from typing import Any
 from aiohttp import web
 from pydantic import ValidationError
 
-from runtime.agents.attempt import LIMIT, Attempt, Complete
+from runtime.agents.attempt import Attempt, Complete
 from runtime.agents.capture import Served
-from runtime.agents.chat import Chat
+from runtime.agents.chat import LIMIT, Chat
 from runtime.agents.openai_format import ChatRequest, events
 from runtime.agents.players import Task, player_of
 from runtime.config.agent import AgentSettings
@@ -20,6 +22,8 @@ from runtime.errors import DataError, SettingsError
 from runtime.storage.staging import Staging
 from runtime.trajectory import Output, Score, Stop
 from runtime.user_code import Failure, as_number
+
+_KEEP_ALIVE_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,7 @@ class Gateway:
             ) from None
         host, port = self._server.addresses[0][:2]
         self._url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        _bypass_proxies(host)
 
     async def close(self) -> None:
         await self._server.cleanup()
@@ -115,19 +120,19 @@ class Gateway:
         model = {"id": Task.model, "object": "model", "created": 0, "owned_by": "antiphon"}
         return web.json_response({"object": "list", "data": [model]})
 
-    async def _complete(self, request: web.Request) -> web.Response:
+    async def _complete(self, request: web.Request) -> web.StreamResponse:
         self._authorised(request)
         asked = ChatRequest.model_validate_json(await request.read())
-        return await _answer(self._authorised(request), asked)
+        return await _answer(request, self._authorised(request), asked)
 
-    async def _complete_for_gym(self, request: web.Request) -> web.Response:
+    async def _complete_for_gym(self, request: web.Request) -> web.StreamResponse:
         """Gym has one URL and key for all. The attempt's id, which none can guess, is the key."""
         asked = ChatRequest.model_validate_json(await request.read())
         if not asked.admission:
             raise DataError("the request has no ng_capture; turn on Gym's external staging")
         if not (opened := self._open.get(asked.admission.rollout_id)):
             raise web.HTTPUnauthorized(text="ng_capture names no running attempt")
-        return await _answer(opened, asked)
+        return await _answer(request, opened, asked)
 
     def _authorised(self, request: web.Request) -> _Open:
         opened = self._open.get(request.match_info["id"])
@@ -137,23 +142,44 @@ class Gateway:
         return opened
 
 
-async def _answer(opened: _Open, asked: ChatRequest) -> web.Response:
-    handler = asyncio.current_task()
+def _bypass_proxies(host: str) -> None:
+    """An agent's client would send its key and its prompts to the machine's HTTP_PROXY."""
+    given = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+    if not {"*", host} & {*given.split(",")}:
+        os.environ["no_proxy"] = os.environ["NO_PROXY"] = f"{given},{host}".lstrip(",")
+
+
+async def _answer(request: web.Request, opened: _Open, asked: ChatRequest) -> web.StreamResponse:
+    """Blank lines lead a slow reply: a client that timed out would drop the long ones."""
+    handler, admitted = asyncio.current_task(), asyncio.Event()
     assert handler
+    response = web.StreamResponse()
+    response.content_type = "text/event-stream" if asked.stream else "application/json"
+
+    async def send(text: str) -> None:
+        await response.prepare(request)
+        await response.write(text.encode())
+
     opened.handlers.add(handler)
+    answering = asyncio.ensure_future(opened.attempt.answer(asked, admitted.set))
     try:
-        reply = await opened.attempt.answer(asked)
-    except DataError:
-        raise
-    except Exception as error:
+        while (await asyncio.wait([answering], timeout=_KEEP_ALIVE_SECONDS))[1]:
+            if admitted.is_set():
+                await send("\n")
+    finally:
+        answering.cancel()
+        opened.handlers.discard(handler)
+    if (error := answering.exception()) is None:
+        reply = answering.result()
+        await send("".join(events(reply, asked)) if asked.stream else json.dumps(reply))
+    elif not admitted.is_set() and isinstance(error, DataError):
+        raise error
+    else:
         if not opened.broken.done():
             opened.broken.set_exception(error)
-        raise web.HTTPFailedDependency(text="the engine failed") from None
-    finally:
-        opened.handlers.discard(handler)
-    if asked.stream:
-        return web.Response(text="".join(events(reply, asked)), content_type="text/event-stream")
-    return web.json_response(reply)
+        if not response.prepared:
+            raise web.HTTPFailedDependency(text="the engine failed")
+    return response
 
 
 @web.middleware

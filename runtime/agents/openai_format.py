@@ -16,7 +16,7 @@ def _only_text(content: Any) -> Any:
         return "" if content is None else content
     if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
         raise ValueError("only text is supported")
-    return "".join(part["text"] for part in content)
+    return "\n".join(part["text"] for part in content)
 
 
 def _as_text(arguments: Any) -> str:
@@ -85,6 +85,7 @@ class ChatRequest(BaseModel):
     messages: list[ChatMessage] = Field(min_length=1)
     model: str = ""
     tools: list[dict[str, Any]] | None = None
+    functions: None = None
     tool_choice: Literal["auto", "none"] | None = None
     response_format: _TextFormat | None = None
     n: Literal[1] | None = None
