@@ -14,7 +14,7 @@ from runtime.storage.ledger import step_name
 from runtime.storage.logs import encode_lines
 from runtime.storage.run_folder import RunFolder
 from runtime.summary import sample_lines, summarise
-from runtime.trajectory import Group
+from runtime.trajectory import Group, Score
 
 
 async def evaluate(
@@ -56,11 +56,15 @@ def _request(settings: Settings, held_out: Dataset, row: int) -> Request:
     )
 
 
+def mostly_failed(scores: Sequence[Score]) -> bool:
+    return 2 * sum(score.reward is None for score in scores) > len(scores)
+
+
 def refuse_failures(groups: Sequence[Group], *, tolerate_most: bool) -> bool:
     """Returns whether most scores failed. That all of them did is never tolerated."""
     scores = [score for group in groups for score in group.scores]
     failures = [score.failure for score in scores if score.reward is None]
-    most_failed = 2 * len(failures) > len(scores)
+    most_failed = mostly_failed(scores)
     if len(failures) == len(scores) or (most_failed and not tolerate_most):
         raise RewardError(
             f"the reward keeps failing, on {len(failures)} of the last {len(scores)} samples: "

@@ -21,7 +21,7 @@ from typing import Any
 from ray.serve.handle import DeploymentHandle
 
 from actors.dashboard import Dashboard
-from actors.evaluation import evaluate, refuse_failures
+from actors.evaluation import evaluate, mostly_failed, refuse_failures
 from actors.sampler import Sampler
 from deployments.bundles import Bundling
 from deployments.client import Plain
@@ -233,8 +233,8 @@ class Rollouts:
         staging = ledger.staging(entry.step)
         played = await self._sampler.play(request, staging, state.mark_generated)
         group = Group.joining(entry.step, entry.slot, request.prompt, [played])
-        # What has no score at all is not worth keeping if its reward gets mended.
-        if any(score.reward is not None for score in group.scores):
+        # Or a resume would meet the same failures, however well the reward had been mended.
+        if not mostly_failed(group.scores):
             group = await asyncio.to_thread(ledger.seal, entry, group, played.manifest)
         else:
             group = await asyncio.to_thread(ledger.store_media, f"media/{entry.stem}", group)

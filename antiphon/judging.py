@@ -54,7 +54,7 @@ def judge(settings: Settings, model: Choice | Origin, output: Path | None) -> di
     backend.complete([held_out], settings)
     for reward in settings.rewards:
         reward.download()
-    apps = apps_of(settings, plan, prepare.longest_prompt(settings, backend, held_out), "")
+    apps = apps_of(settings, plan, prepare.longest_prompt(settings, backend, held_out), "", {})
     with new_folder(output) if output else tempfile.TemporaryDirectory() as place:
         folder = RunFolder(Path(place))
         with explained(folder.path):

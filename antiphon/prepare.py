@@ -17,7 +17,7 @@ from runtime.imports import require
 from runtime.rewards.settings import RewardSettings
 from runtime.storage.checksums import fingerprint
 from runtime.trajectory import Ids
-from runtime.user_code import load_function, source_file
+from runtime.user_code import fingerprint_code, load_function
 
 # A file of up to this many rows is checked whole, however few of them the run draws.
 _FIRST_ROWS = 20_000
@@ -29,6 +29,8 @@ class Inputs:
     prompts: Dataset
     held_out: Dataset | None
     demonstrations: tuple[Dataset, list[Ids]] | None
+    code: dict[str, str]
+    """The fingerprints, by reference, of the user's code that must stay as it is."""
 
 
 def check_inputs(settings: Settings) -> Inputs:
@@ -39,7 +41,9 @@ def check_inputs(settings: Settings) -> Inputs:
     used = _drawn(settings, len(rows))
     prompts = _prompts(rows, used, settings.rollout.max_length, settings, backend)
     held_out = check_held_out(settings, backend) if settings.data.eval else None
-    return Inputs(backend, prompts, held_out, check_demonstrations(settings, backend))
+    fixed = () if settings.accept_edited_code else settings.code.values()
+    code = {reference: fingerprint_code(reference) for reference in fixed}
+    return Inputs(backend, prompts, held_out, check_demonstrations(settings, backend), code)
 
 
 def check_parts(settings: Settings) -> Backend:
@@ -102,7 +106,7 @@ def fingerprints(settings: Settings, backend: Backend, *datasets: Dataset | None
     files["reference_audio"] = sorted(voices)
     files["model.path"] = backend.files(weights=not settings.model.random_weights)
     return {
-        **{key: _fingerprint_code(reference) for key, reference in settings.code.items()},
+        **{key: fingerprint_code(reference) for key, reference in settings.code.items()},
         **{key: _fingerprint_judge(model) for key, model in settings.named("model").items()},
         **{key: fingerprint(*found) for key, found in files.items() if found},
     }
@@ -142,12 +146,6 @@ def _drawn(settings: Settings, size: int) -> Collection[int]:
     of_positions = (order.draws(settings.seed, size, at, skipped) for at in range(positions))
     drawn = (draw.row for draws in of_positions for draw in islice(draws, rollout.replace_flat + 1))
     return {*range(_FIRST_ROWS), *drawn}
-
-
-def _fingerprint_code(reference: str) -> str:
-    """Covers its name and its file, and not what that file imports."""
-    file = source_file(reference)
-    return f"{reference.rpartition(':')[2]} {fingerprint(file) if file else ''}"
 
 
 def _fingerprint_judge(model: str) -> str:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 
 from antiphon.progress import say
 from placement.cluster import free_gpus
@@ -20,6 +21,10 @@ class Restarts:
         self._checkpoint = folder.last_checkpoint
         self._deaths: list[int] = []
         """The step at which each came, since that checkpoint."""
+
+    @property
+    def has_had_one(self) -> bool:
+        return bool(self._deaths)
 
     @contextmanager
     def after_a_death(self) -> Iterator[None]:
@@ -48,7 +53,9 @@ class Restarts:
             return verdict
         positions = range(step * settings.rollout.prompts, (step + 1) * settings.rollout.prompts)
         draws = (order.draws(settings.seed, self._rows, at, settings.data.skip) for at in positions)
-        prompts = sorted({next(of_position).row for of_position in draws})
+        tries = settings.rollout.replace_flat + 1
+        rows = {draw.row for of_position in draws for draw in islice(of_position, tries)}
         return (
-            f"{verdict} It kept dying in step {step}; data.skip={prompts} sets its prompts aside."
+            f"{verdict} It kept dying at step {step}. If a prompt is to blame, "
+            f"data.skip={sorted(rows.union(settings.data.skip))} sets that step's aside."
         )

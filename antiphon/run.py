@@ -20,7 +20,7 @@ from placement.sharing import prove_shared, refuse_disposable
 from runtime.config.run import Settings
 from runtime.data.dataset import Dataset
 from runtime.storage.run_folder import RunFolder
-from runtime.user_code import source_file
+from runtime.user_code import require_unedited, source_file
 
 
 def train(settings: Settings) -> None:
@@ -32,8 +32,7 @@ def train(settings: Settings) -> None:
     with explained(settings.output), ExitStack() as stack:
         supervised = inputs.demonstrations[0] if inputs.demonstrations else None
         folder = _claim(settings, stack, inputs.prompts, inputs.held_out, supervised)
-        for remark in folder.checkpoints.set_aside_damaged():
-            say(remark)
+        _set_aside_damaged(folder)
         if _is_finished(folder, settings):
             say(f"{folder.path} holds {folder.last_checkpoint} steps. Raise `steps` to go on.")
             return
@@ -41,7 +40,12 @@ def train(settings: Settings) -> None:
         restarts = Restarts(settings, folder, len(inputs.prompts))
         while not _is_finished(folder, settings):
             with restarts.after_a_death(), explained(settings.output), ExitStack() as own:
-                Start(settings, inputs, folder.hand_over(), own).train(is_private=is_private)
+                of_start = folder.hand_over()
+                if restarts.has_had_one:
+                    require_unedited(inputs.code)
+                    of_start.check_warm_start()
+                    _set_aside_damaged(of_start)
+                Start(settings, inputs, of_start, own).train(is_private=is_private)
 
 
 def sft(settings: Settings) -> None:
@@ -71,6 +75,11 @@ def _claim(settings: Settings, stack: ExitStack, *datasets: Dataset | None) -> R
     folder = stack.enter_context(RunFolder(settings.output).claim(settings, fingerprints))
     backend.complete([data for data in datasets if data], settings)
     return folder
+
+
+def _set_aside_damaged(folder: RunFolder) -> None:
+    for remark in folder.checkpoints.set_aside_damaged():
+        say(remark)
 
 
 def _is_finished(folder: RunFolder, settings: Settings) -> bool:

@@ -78,7 +78,7 @@ def down(name: str | None) -> list[str]:
 
 def apps_for(settings: Settings, inputs: prepare.Inputs, plan: Plan) -> dict[str, apps.App]:
     longest = prepare.longest_prompt(settings, inputs.backend, inputs.prompts, inputs.held_out)
-    return apps_of(settings, plan, longest, inputs.backend.identity(settings))
+    return apps_of(settings, plan, longest, inputs.backend.identity(settings), inputs.code)
 
 
 def borrow(

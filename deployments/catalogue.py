@@ -1,6 +1,7 @@
 """The apps that a recipe needs, by role."""
 
 import hashlib
+from collections.abc import Mapping
 from typing import Any
 
 from deployments.apps import App
@@ -12,8 +13,17 @@ from runtime.config.run import Settings
 from runtime.engines.base import EngineSpec
 
 
-def apps_of(settings: Settings, plan: Plan, longest_prompt: int, model: str) -> dict[str, App]:
-    """`model` stands for all of the model that a refit does not replace."""
+def apps_of(
+    settings: Settings, plan: Plan, longest_prompt: int, model: str, code: Mapping[str, str]
+) -> dict[str, App]:
+    """`model` stands for all of the model that a refit does not replace.
+
+    `code` has the fingerprints that the user's code must have when a replica loads it.
+    """
+
+    def code_of(part: object) -> dict[str, str]:
+        return {key: code[key] for key in code if key == getattr(part, "function", None)}
+
     rollout, engine = settings.rollout, settings.engine
     device = plan.device
     shared = device, settings.deterministic
@@ -38,11 +48,13 @@ def apps_of(settings: Settings, plan: Plan, longest_prompt: int, model: str) -> 
         identity = model, settings.model.dtype, engine.model_dump_json(), refit
         apps[f"policy-{replica}"] = _app(Policy, (spec,), *identity, *shared)
     for index, reward in enumerate(settings.all_rewards):
-        arguments = reward, device if reward.uses_model else "cpu", settings.deterministic
+        place = device if reward.uses_model else "cpu"
+        arguments = reward, place, settings.deterministic, code_of(reward)
         identity_json = reward.model_dump_json(exclude={"name", "weight"})
         apps[f"reward-{index}"] = _app(Scorer, arguments, identity_json, *shared)
     if settings.agent:
-        apps["agent"] = App(AgentGateway, (settings.agent, settings.model), "Gateway", patience=20)
+        given = settings.agent, settings.model, code_of(settings.agent)
+        apps["agent"] = App(AgentGateway, given, "Gateway", patience=20)
     return apps
 
 

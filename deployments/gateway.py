@@ -1,6 +1,7 @@
 """The Gateway deployment: runs an agent's attempts, and answers their calls."""
 
 import asyncio
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -12,12 +13,15 @@ from runtime.config.run import ModelSettings
 from runtime.engines.base import Request
 from runtime.imports import without_collections
 from runtime.storage.staging import Staging
+from runtime.user_code import require_unedited
 
 
 class AgentGateway:
-    def __init__(self, settings: AgentSettings, model: ModelSettings) -> None:
+    def __init__(
+        self, settings: AgentSettings, model: ModelSettings, code: Mapping[str, str]
+    ) -> None:
         listen_on_node_address()
-        self._gateway = asyncio.ensure_future(_start(settings, model))
+        self._gateway = asyncio.ensure_future(_start(settings, model, code))
 
     async def ready(self) -> None:
         await asyncio.shield(self._gateway)
@@ -31,8 +35,9 @@ class AgentGateway:
         return await gateway.run(request, staging, partial(call, caller, "complete"))
 
 
-async def _start(settings: AgentSettings, model: ModelSettings) -> Gateway:
+async def _start(settings: AgentSettings, model: ModelSettings, code: Mapping[str, str]) -> Gateway:
     def build() -> Gateway:
+        require_unedited(code)
         with without_collections():
             from runtime.backends import load_backend
 

@@ -1,7 +1,7 @@
 """The Reward deployment: one reward, behind a bounded queue."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from deployments.bundles import TakesBundles
 from deployments.ports import listen_on_node_address
@@ -10,14 +10,17 @@ from runtime.imports import without_collections
 from runtime.rewards.base import Reward, Sample
 from runtime.rewards.settings import RewardSettings
 from runtime.trajectory import Score
+from runtime.user_code import require_unedited
 
 
 class Scorer(TakesBundles):
-    def __init__(self, settings: RewardSettings, device: str, deterministic: bool) -> None:
+    def __init__(
+        self, settings: RewardSettings, device: str, deterministic: bool, code: Mapping[str, str]
+    ) -> None:
         listen_on_node_address()
         self._bound = Bound(settings.concurrency, settings.queue)
         self._reward = asyncio.ensure_future(
-            asyncio.to_thread(_build, settings, device, deterministic)
+            asyncio.to_thread(_build, settings, device, deterministic, code)
         )
 
     async def ready(self) -> None:
@@ -28,7 +31,10 @@ class Scorer(TakesBundles):
             return await (await asyncio.shield(self._reward)).score(samples)
 
 
-def _build(settings: RewardSettings, device: str, deterministic: bool) -> Reward:
+def _build(
+    settings: RewardSettings, device: str, deterministic: bool, code: Mapping[str, str]
+) -> Reward:
+    require_unedited(code)
     with without_collections():
         if settings.uses_model:
             from runtime.devices import claim_device

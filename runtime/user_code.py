@@ -6,9 +6,10 @@ import importlib.util
 import inspect
 import math
 import sys
+import sysconfig
 import threading
 import traceback
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from concurrent.futures import Future, InvalidStateError
 from contextlib import contextmanager, suppress
 from contextvars import Context
@@ -24,6 +25,7 @@ import numpy as np
 
 from runtime.errors import SettingsError
 from runtime.imports import naming_extras, without_collections
+from runtime.storage.checksums import fingerprint
 from runtime.trajectory import Score
 
 
@@ -54,6 +56,22 @@ def source_file(reference: str) -> Path | None:
     with _loading(f"'{reference}'"):
         file = getattr(_import(reference), "__file__", None)
     return Path(file) if file else None
+
+
+def fingerprint_code(reference: str) -> str:
+    """Covers its name and its file, and not what that file imports."""
+    file = source_file(reference)
+    return f"{reference.rpartition(':')[2]} {fingerprint(file) if file else ''}"
+
+
+def require_unedited(code: Mapping[str, str]) -> None:
+    """Takes fingerprints by reference. A process that replaces a dead one reads the files anew."""
+    for reference, expected in code.items():
+        if fingerprint_code(reference) != expected:
+            raise SettingsError(
+                f"'{reference}' was edited during the run, and a new process would load it. Undo "
+                "that, or resume with accept_edited_code=true."
+            )
 
 
 @contextmanager
@@ -171,10 +189,16 @@ def as_number(result: object) -> Score:
 
 
 def _raised(error: BaseException) -> Failure:
+    frames = traceback.extract_tb(error.__traceback__)[1:]
+    own = [f" at {Path(f.filename).name}:{f.lineno}" for f in frames if not _is_library(f.filename)]
     return Failure(
-        f"the function raised {_describe(error)}",
+        f"the function raised {_describe(error)}{''.join(own[-1:])}",
         "".join(traceback.format_exception(error, limit=0)),
     )
+
+
+def _is_library(file: str) -> bool:
+    return file.startswith((sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")))
 
 
 def _describe(error: BaseException) -> str:

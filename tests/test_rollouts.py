@@ -16,7 +16,7 @@ from placement.plan import make_plan
 from runtime.agents.capture import Admission
 from runtime.bounds import Turns
 from runtime.data import order
-from runtime.errors import EngineError, ReplicaLostError
+from runtime.errors import EngineError, ReplicaLostError, SettingsError
 from runtime.recipe import load_recipe
 from runtime.storage.run_folder import RunFolder
 from tests.support.agents import AGENTS, client_of, write_chat_model
@@ -28,7 +28,7 @@ from tests.support.wiring import Driver, new_policy
 async def started(recipe, *overrides, meddle=lambda parts: None):
     settings = load_recipe(recipe, overrides)
     inputs, plan = prepare.check_inputs(settings), make_plan(settings, has_gpus=False)
-    apps = apps_of(settings, plan, 200, "")
+    apps = apps_of(settings, plan, 200, "", inputs.code)
     parts = {role: app.kind(*app.arguments) for role, app in apps.items()}
     await Driver(Path(settings.model.path), parts["policy-0"]).publish(FIRST)
     meddle(parts)
@@ -83,6 +83,29 @@ async def test_a_large_step_goes_to_the_trainer_in_bounded_waves(
     assert [len(wave.groups) for wave in waves] == sizes
     assert [group.slot for wave in waves for group in wave.groups] == list(range(5))
     assert waves[-1].is_last and not any(wave.is_last for wave in waves[:-1])
+
+
+async def test_a_replica_that_replaces_a_dead_one_refuses_a_reward_edited_since(tmp_path, models):
+    (file := tmp_path / "mine.py").write_text("def f(sample): return 1")
+    recipe = write_recipe(tmp_path, models["qwen3"])
+    settings = load_recipe(recipe, [f"rewards.0.function={file}:f"])
+    plan, code = make_plan(settings, has_gpus=False), prepare.check_inputs(settings).code
+    app = apps_of(settings, plan, 200, "", code)["reward-0"]
+    await app.kind(*app.arguments).ready()
+    file.write_text("def f(sample): return 2")
+    with pytest.raises(SettingsError, match="edited during the run"):
+        await app.kind(*app.arguments).ready()
+
+
+async def test_a_group_whose_scores_mostly_failed_is_not_kept_for_a_resume(tmp_path, models):
+    (file := tmp_path / "flaky.py").write_text(
+        "import itertools\ncalls = itertools.count()\nf = lambda sample: 1 / (next(calls) == 0)"
+    )
+    recipe = write_recipe(tmp_path, models["qwen3"], rollout={"prompts": 1})
+    (group,) = await groups_of(await started(recipe, f"rewards.0.function={file}:f"))
+    failures = [score.failure for score in group.scores if score.failure]
+    assert len(failures) == 3 and failures[0].endswith("by zero at flaky.py:3")
+    assert not list(tmp_path.glob("run/ledger/*/*"))
 
 
 async def test_a_prompt_that_kills_the_engine_is_told_from_its_company_and_set_aside(

@@ -11,9 +11,10 @@ from statistics import fmean
 import pytest
 
 import antiphon
+from antiphon.start import Start
 from benchmarks.chaos import chaos
 from runtime.data import order
-from runtime.errors import RewardError
+from runtime.errors import ProcessLostError, RewardError
 from tests.support.models import Reference
 from tests.support.runs import alive, command, lines, wait_until, write_recipe
 
@@ -148,6 +149,27 @@ def test_a_run_outlasts_kills_and_sigterm_and_ends_with_an_undisturbed_ones_weig
     assert result["same_weights"] and not result["samples_skipped_or_repeated"]
     assert result["sealed_rollouts"]["trained"] and not result["sealed_rollouts"]["lost"]
     assert len(list(tmp_path.glob("run/ledger/start-*"))) == 3
+
+
+def test_each_restart_passes_over_a_damaged_checkpoint_and_the_last_names_the_prompts(
+    tmp_path, models, monkeypatch
+):
+    restored = []
+
+    def dies(start, is_private):
+        restored.append((folder := start._folder).last_checkpoint)
+        for step in range(folder.last_checkpoint + 1, 3):
+            ((draft := folder.desk.begin_folder()) / "state").write_text("sound")
+            folder.commit_checkpoint(draft, step, keep=2)
+        (folder.checkpoint(2) / "state").write_text("wrong")
+        raise ProcessLostError("the trainer died")
+
+    monkeypatch.setattr(Start, "train", dies)
+    recipe = write_recipe(tmp_path, models["qwen3"], steps=3, restarts=2)
+    aside, *first = (order.draw(0, 8, position).row for position in (7, 0, 1))
+    with pytest.raises(ProcessLostError, match=re.escape(f"skip={sorted([aside, *first])}")):
+        antiphon.train(recipe, f"data.skip=[{aside}]")
+    assert restored == [0, 1, 1]
 
 
 def test_sft_writes_a_model_that_transformers_loads(tmp_path, models):

@@ -20,6 +20,7 @@ from runtime.families.flow import loading
 from runtime.families.flow.base import LATENTS, FlowFamily
 from runtime.families.flow.denoiser import FlowSpec
 from runtime.imports import require
+from runtime.models import DESCRIPTION_FILES
 from runtime.storage.checksums import fingerprint
 from runtime.training.flow.adapter import WEIGHTS_FILE, read_tensors
 from runtime.training.flow.trainer import FlowTrainer
@@ -37,11 +38,11 @@ class FlowBackend:
         self.family, self.makes = family, family.makes
 
     def files(self, *, weights: bool) -> list[Path]:
-        suffixes = (".json", ".safetensors") if weights else (".json",)
+        patterns = [*DESCRIPTION_FILES, *(["*.safetensors"] if weights else [])]
         found = (
             file for part in self.family.parts for file in (self.family.folder / part).glob("*")
         )
-        return sorted(file for file in found if file.suffix in suffixes)
+        return sorted(file for file in found if any(map(file.match, patterns)))
 
     def identity(self, settings: Settings) -> str:
         is_random = settings.model.random_weights

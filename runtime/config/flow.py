@@ -20,7 +20,6 @@ FLOW_DEFAULTS: dict[str, dict[str, Any]] = {
         "max_stale_gap": 1e-1,
     },
     "train": {"lora": 32, "lr": 1e-4},
-    "checkpoint": {"media_mb": 2048},
 }
 
 

@@ -123,5 +123,5 @@ class CheckpointSettings(Section):
     """Seconds that the trainer has to write one after SIGTERM."""
     keep: PositiveInt = 2
     """How many of the newest are kept."""
-    media_mb: PositiveFloat | None = None
-    """The most that training samples' media may fill. The oldest steps' is deleted first."""
+    media_mb: PositiveFloat | None = 2048
+    """The most that training samples' media may fill, the oldest going first; `null` keeps all."""

@@ -96,7 +96,7 @@ async def stage(folder, model, replies=None, max_length=200, **agent):
     settings = Settings(
         output=folder, model={"path": str(model)}, data={"train": folder}, agent=agent
     )
-    policy, gateway = new_policy(model), AgentGateway(settings.agent, settings.model)
+    policy, gateway = new_policy(model), AgentGateway(settings.agent, settings.model, {})
     await gateway.ready()
     await Driver(model, policy).publish(FIRST)
     if replies is not None:
