@@ -26,6 +26,7 @@ def up(settings: Settings) -> dict[str, Any]:
     busy = "another `antiphon serve up` is still starting"
     with joined_cluster(), claim("serve-up", settings.refit.start_timeout, busy):
         inputs = prepare.check_inputs(settings)
+        prepare.check_model(settings, download=True)  # The weights are part of an app's identity.
         plan = make_plan(settings, has_gpus=has_gpus(), serving=True)
         engine = settings.engine
         # Later runs may take larger steps than this recipe, so the engines hold a full batch.

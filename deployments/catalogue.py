@@ -21,8 +21,8 @@ def apps_of(
     `code` has the fingerprints that the user's code must have when a replica loads it.
     """
 
-    def code_of(part: object) -> dict[str, str]:
-        return {key: code[key] for key in code if key == getattr(part, "function", None)}
+    def code_of(*references: str | None) -> dict[str, str]:
+        return {key: code[key] for key in code if key in references}
 
     rollout, engine = settings.rollout, settings.engine
     device = plan.device
@@ -46,14 +46,22 @@ def apps_of(
             sample_seconds=rollout.timeout,
         )
         identity = model, settings.model.dtype, engine.model_dump_json(), refit
-        apps[f"policy-{replica}"] = _app(Policy, (spec,), *identity, *shared)
+        apps[f"policy-{replica}"] = _app(
+            Policy, (spec, code_of(settings.model.family)), *identity, *shared
+        )
     for index, reward in enumerate(settings.all_rewards):
         place = device if reward.uses_model else "cpu"
-        arguments = reward, place, settings.deterministic, code_of(reward)
+        arguments = (
+            reward,
+            place,
+            settings.deterministic,
+            code_of(getattr(reward, "function", None)),
+        )
         identity_json = reward.model_dump_json(exclude={"name", "weight"})
         apps[f"reward-{index}"] = _app(Scorer, arguments, identity_json, *shared)
     if settings.agent:
-        given = settings.agent, settings.model, code_of(settings.agent)
+        own = code_of(settings.agent.function, settings.model.family)
+        given = settings.agent, settings.model, own
         apps["agent"] = App(AgentGateway, given, "Gateway", patience=20)
     return apps
 

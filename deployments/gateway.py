@@ -7,7 +7,7 @@ from typing import Any
 
 from deployments.client import call
 from deployments.ports import listen_on_node_address
-from runtime.agents.gateway import Gateway, Outcome
+from runtime.agents.gateway import Gateway, Outcome, bypass_proxies
 from runtime.config.agent import AgentSettings
 from runtime.config.run import ModelSettings
 from runtime.engines.base import Request
@@ -36,6 +36,8 @@ class AgentGateway:
 
 
 async def _start(settings: AgentSettings, model: ModelSettings, code: Mapping[str, str]) -> Gateway:
+    bypass_proxies(settings.host)  # The agent's module may make a client as it is imported.
+
     def build() -> Gateway:
         require_unedited(code)
         with without_collections():

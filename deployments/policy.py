@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import defaultdict
+from collections.abc import Mapping
 
 from deployments.bundles import TakesBundles
 from deployments.ports import listen_on_node_address
@@ -15,6 +16,7 @@ from runtime.imports import without_collections
 from runtime.refit.protocol import Bucket, Descriptor, Link
 from runtime.storage.staging import Staging
 from runtime.trajectory import Trajectory, Version
+from runtime.user_code import require_unedited
 
 _Served = tuple[Coords, Trajectory]
 # Reading one call back means reading all that share its file.
@@ -24,15 +26,16 @@ _STAGED_TOGETHER = 16
 class Policy(TakesBundles):
     """Loads in the background, so that an error reaches the first caller instead of Serve's log."""
 
-    def __init__(self, spec: EngineSpec) -> None:
+    def __init__(self, spec: EngineSpec, code: Mapping[str, str]) -> None:
         listen_on_node_address()
         self._bound = Bound(spec.settings.concurrency, spec.settings.queue)
-        self._engine = asyncio.ensure_future(asyncio.to_thread(self._build, spec))
+        self._engine = asyncio.ensure_future(asyncio.to_thread(self._build, spec, code))
         self._staged = Batcher(self._stage, _STAGED_TOGETHER)
         self._refit: str | None = None
         self._is_known = False
 
-    def _build(self, spec: EngineSpec) -> Engine:
+    def _build(self, spec: EngineSpec, code: Mapping[str, str]) -> Engine:
+        require_unedited(code)
         with without_collections():
             from runtime.backends import load_backend
 

@@ -1,6 +1,7 @@
 """Estimates the fullest GPU's memory from a recipe and a model's shape. It loads nothing."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -69,10 +70,10 @@ def estimate_memory(
             advice.append((after, f"{change}: {after:.0f} GiB, {verdict}"))
     lines = [line for _, line in sorted(advice)]
     weights = _engine(settings, family, longest_prompt, gpu_gib)["engine"] / GIB
-    if _has_default_share(settings) and weights > SERVER_SHARE * gpu_gib:
+    if (share := _server_share(settings)) and weights > share * gpu_gib:
         lines.append(
             f"engine.gpus=1, or a larger --mem-fraction-static in engine.args: the server needs "
-            f"{weights:.0f} GiB, and beside the trainer it gets {SERVER_SHARE:.0%} of the GPU"
+            f"{weights:.0f} GiB, and beside the trainer it gets {share:.0%} of the GPU"
         )
     return Estimate(now, lines or (["use larger GPUs"] if total > gpu_gib else []))
 
@@ -162,15 +163,17 @@ def _engine(
     _, wanted = settings.engine_size(longest_prompt)
     share = cache_share(beside_trainer=not (settings.placement.take_turns or _is_apart(settings)))
     cache = per_token * (engine.cache_tokens or min(wanted, memory * share / per_token))
-    if _has_default_share(settings):
-        cache = max(SERVER_SHARE * memory - weights, 0)
+    if taken := _server_share(settings):
+        cache = max(taken * memory - weights, 0)
     return {"engine": weights + _PROCESS, "kv_cache": cache}
 
 
-def _has_default_share(settings: Settings) -> bool:
-    """Whether a launched server stands beside the trainer, and takes `SERVER_SHARE`."""
-    is_told = any(given.startswith("--mem-fraction-static") for given in settings.engine.args)
-    return bool(settings.engine.python) and not (_is_apart(settings) or is_told)
+def _server_share(settings: Settings) -> float | None:
+    """What a launched server takes of a GPU that it shares with the trainer."""
+    if _is_apart(settings) or not settings.engine.python:
+        return None
+    told = re.findall(r"--mem-fraction-static[ =](\d*\.?\d+)", " ".join(settings.engine.args))
+    return float(told[-1]) if told else SERVER_SHARE
 
 
 def _is_apart(settings: Settings) -> bool:

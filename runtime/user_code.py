@@ -67,11 +67,13 @@ def fingerprint_code(reference: str) -> str:
 def require_unedited(code: Mapping[str, str]) -> None:
     """Takes fingerprints by reference. A process that replaces a dead one reads the files anew."""
     for reference, expected in code.items():
-        if fingerprint_code(reference) != expected:
-            raise SettingsError(
-                f"'{reference}' was edited during the run, and a new process would load it. Undo "
-                "that, or resume with accept_edited_code=true."
-            )
+        with suppress(OSError):
+            if fingerprint_code(reference) == expected:
+                continue
+        raise SettingsError(
+            f"'{reference}' was moved or edited during the run, and a new process must load it. "
+            "Undo that, or resume with accept_edited_code=true."
+        )
 
 
 @contextmanager

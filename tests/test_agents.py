@@ -366,6 +366,7 @@ async def test_tools_are_refused_where_the_template_would_ignore_them(tmp_path):
         (f"<think>{tool_call('find')}</think>no", None),
         (f"<think>{tool_call('find')} or", None),
         (tool_call("find", thing="<think></think>"), "find"),
+        ('{"name": "find", "parameters": {"thing": "<think>"}}', "find"),
         (f"<think>so</think>{tool_call('find', thing='</think>')}", "find"),
         (tool_call("find", thing=float("nan")), None),
     ],

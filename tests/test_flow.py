@@ -175,7 +175,7 @@ async def test_a_group_shares_its_start_and_window_and_each_sample_has_its_own_s
 async def test_a_restarted_replica_refuses_until_it_matches_the_trainer(pipelines):
     settings = settings_of(pipelines["sd3"], train={"lr": 0.5})
     trainer, _ = await after_one_step(settings)
-    replica = Policy(flow.spec_of(settings))
+    replica = Policy(flow.spec_of(settings), {})
     with pytest.raises(NoWeightsError):
         await replica.generate(request_of(0))
     await publish(trainer, engine := await replica._ready(), 1)

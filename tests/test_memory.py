@@ -80,7 +80,8 @@ def test_an_engine_that_its_own_gpu_or_its_share_cannot_hold_does_not_fit(real):
     assert fits(H100, "engine.gpus=1") and not fits(44, "engine.gpus=1")
     assert not fits(H100, "engine.gpus=1", "engine.cache_tokens=500000")
     server = "engine.kind=sglang-omni", "engine.python=python"
-    assert fits(H200, *server, "engine.args=[--mem-fraction-static, 0.6]")
+    assert fits(H200, *server, "engine.args=[--mem-fraction-static, 0.5]")
+    assert not fits(H200, *server, "engine.args=[--mem-fraction-static=0.9]")
     assert fits(44, *server, "engine.gpus=2") and not fits(H200, *server)
 
 

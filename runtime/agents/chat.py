@@ -126,7 +126,7 @@ class Chat:
 def read_reply(text: str, stem: str, *, may_call: bool, is_reasoning: bool = False) -> Message:
     """Splits off reasoning, even if unfinished, and calls. One that is malformed stays text."""
     message: Message = {"role": "assistant", "content": text}
-    if is_reasoning or "<think>" in text.partition("<tool_call>")[0]:
+    if is_reasoning or text.lstrip().startswith("<think>"):
         reasoning, _, text = text.partition("</think>")
         message["content"] = text.lstrip()
         message["reasoning_content"] = reasoning.strip().removeprefix("<think>").strip()

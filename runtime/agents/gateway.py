@@ -68,7 +68,7 @@ class Gateway:
             ) from None
         host, port = self._server.addresses[0][:2]
         self._url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        _bypass_proxies(host)
+        bypass_proxies(host)
 
     async def close(self) -> None:
         await self._server.cleanup()
@@ -142,7 +142,7 @@ class Gateway:
         return opened
 
 
-def _bypass_proxies(host: str) -> None:
+def bypass_proxies(host: str) -> None:
     """An agent's client would send its key and its prompts to the machine's HTTP_PROXY."""
     given = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
     if not {"*", host} & {*given.split(",")}:

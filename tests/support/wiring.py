@@ -20,7 +20,7 @@ def spec_of(folder, refit=None, **engine):
 
 
 def new_policy(folder, refit=None, **engine):
-    return Policy(spec_of(folder, refit, **engine))
+    return Policy(spec_of(folder, refit, **engine), {})
 
 
 class Driver:

@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -74,7 +75,8 @@ class _Server:
     def __init__(self, flow: FlowSpec, spec: EngineSpec) -> None:
         self._family, self._flow, self._lora, self._spec = flow.family, flow.flow, flow.lora, spec
         settings = spec.settings
-        self.process = None if settings.is_attached else ServerProcess(spec, flow.family.folder)
+        # By its name, since the server may load parts of a hub model that we do not download.
+        self.process = None if settings.is_attached else ServerProcess(spec, Path(spec.model.path))
         # Only a server that we launched on one GPU is known to be able to map this one's memory.
         self.device = flow.device if self.process and settings.gpus < 2 else torch.device("cpu")
         factors = loading.empty_adapter(flow.family.folder, flow.family.adapted, flow.lora)
