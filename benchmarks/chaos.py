@@ -54,6 +54,8 @@ RECIPE = [
     *("agent", "deterministic=true", "steps=1000000", "sft.steps=150", "train.schedule=constant"),
     *("rollout.prompts=2", "rollout.group=4", "eval.every=50"),
     "checkpoint.every=2",
+    # At the recipe's own rate such small steps collapse, and equal weights would prove little.
+    "train.lr=3.0e-5",
 ]
 HANG_SECONDS = 240
 
@@ -215,6 +217,7 @@ def chaos(
     return {
         "kills": sum(map(len, seconds.values())),
         "steps": steps,
+        "steps_with_a_gradient": sum(line["grad_norm"] > 0 for line in run.folder.metrics.lines()),
         "sealed_rollouts": fates(run),
         "samples_skipped_or_repeated": wrong_prompts(run.folder, steps),
         "same_weights": equals_an_undisturbed_run(run, steps) if is_repeatable else None,
