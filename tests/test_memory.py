@@ -64,11 +64,13 @@ def test_a_real_recipe_fits_an_h200_and_its_advice_makes_it_fit_an_h100(real, re
     assert changes
 
 
-@pytest.mark.parametrize("placement", ["separate_nodes", "take_turns"])
-def test_all_advice_is_accepted_and_an_engine_elsewhere_takes_no_room(real, placement):
-    given = "higgs-4b", real["higgs-4b"], 20, f"placement.{placement}=true"
+@pytest.mark.parametrize(
+    ("recipe", "placement"), [("higgs-4b", "separate_nodes"), ("qwen3-omni-thinker", "take_turns")]
+)
+def test_all_advice_is_accepted_and_an_engine_elsewhere_takes_no_room(real, recipe, placement):
+    given = recipe, real[recipe], 20, f"placement.{placement}=true"
     first = estimate(*given)
-    assert first.advice and not (placement == "separate_nodes" and first.parts["engine"])
+    assert first.advice and (first.parts["engine"] == 0) == (placement == "separate_nodes")
     for line in first.advice:
         assert estimate(*given, line.split(":")[0].split()[0]).total < first.total
 
