@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 
 from runtime.backends import load_backend
@@ -143,8 +142,9 @@ def _drawn(settings: Settings, size: int) -> Collection[int]:
         raise SettingsError(f"data.skip must leave some of data.train's rows, 0 to {size - 1}")
     if (positions := settings.steps * rollout.prompts) >= size or size <= _FIRST_ROWS:
         return range(size)
-    of_positions = (order.draws(settings.seed, size, at, skipped) for at in range(positions))
-    drawn = (draw.row for draws in of_positions for draw in islice(draws, rollout.replace_flat + 1))
+    drawn = order.possible_rows(
+        settings.seed, size, range(positions), skipped, rollout.replace_flat
+    )
     return {*range(_FIRST_ROWS), *drawn}
 
 

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
 
 from antiphon.progress import say
 from placement.cluster import free_gpus
@@ -52,9 +51,9 @@ class Restarts:
         if self._deaths.count(step) < 2:
             return verdict
         positions = range(step * settings.rollout.prompts, (step + 1) * settings.rollout.prompts)
-        draws = (order.draws(settings.seed, self._rows, at, settings.data.skip) for at in positions)
-        tries = settings.rollout.replace_flat + 1
-        rows = {draw.row for of_position in draws for draw in islice(of_position, tries)}
+        rows = order.possible_rows(
+            settings.seed, self._rows, positions, settings.data.skip, settings.rollout.replace_flat
+        )
         return (
             f"{verdict} It kept dying at step {step}. If a prompt is to blame, "
             f"data.skip={sorted(rows.union(settings.data.skip))} sets that step's aside."

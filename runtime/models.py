@@ -6,7 +6,12 @@ from typing import Any
 
 from runtime.errors import AntiphonError, ModelError
 
-DESCRIPTION_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+_DESCRIPTION_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+
+
+def file_patterns(*, weights: bool, also: Sequence[str] = ()) -> list[str]:
+    """The files that make up a model. `also` names more that hold weights."""
+    return [*_DESCRIPTION_FILES, *(["*.safetensors", *also] if weights else [])]
 
 
 def model_folder(
@@ -18,7 +23,7 @@ def model_folder(
     """
     if Path(name).is_dir():
         return Path(name)
-    patterns = [*DESCRIPTION_FILES, "*.safetensors", *also] if weights else DESCRIPTION_FILES
+    patterns = file_patterns(weights=weights, also=also)
     wanted = [f"{part}/{pattern}" for part in parts for pattern in patterns] or patterns
     unwanted = ["*.fp16*"] if parts else ["*/*"]
     refusal = ModelError(f"'{name}' is neither a folder nor a model that the hub gives you")

@@ -20,7 +20,7 @@ from runtime.families.flow import loading
 from runtime.families.flow.base import LATENTS, FlowFamily
 from runtime.families.flow.denoiser import FlowSpec
 from runtime.imports import require
-from runtime.models import DESCRIPTION_FILES
+from runtime.models import file_patterns
 from runtime.storage.checksums import fingerprint
 from runtime.training.flow.adapter import WEIGHTS_FILE, read_tensors
 from runtime.training.flow.trainer import FlowTrainer
@@ -38,7 +38,7 @@ class FlowBackend:
         self.family, self.makes = family, family.makes
 
     def files(self, *, weights: bool) -> list[Path]:
-        patterns = [*DESCRIPTION_FILES, *(["*.safetensors"] if weights else [])]
+        patterns = file_patterns(weights=weights)
         found = (
             file for part in self.family.parts for file in (self.family.folder / part).glob("*")
         )

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +28,14 @@ def draws(seed: int, rows: int, position: int, skipped: Container[int]) -> Itera
     """Yields the position's row, and then its replacements."""
     every = (draw(seed, rows, position, again) for again in itertools.count())
     return (drawn for drawn in every if drawn.row not in skipped)
+
+
+def possible_rows(
+    seed: int, rows: int, positions: Iterable[int], skipped: Container[int], replacements: int
+) -> set[int]:
+    """All that the positions can draw, if each is replaced that often."""
+    each = (draws(seed, rows, position, skipped) for position in positions)
+    return {drawn.row for own in each for drawn in itertools.islice(own, replacements + 1)}
 
 
 def sample_seeds(

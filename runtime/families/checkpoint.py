@@ -16,7 +16,7 @@ from runtime.errors import ModelError
 from runtime.families.backbone import Weight
 from runtime.families.base import Family
 from runtime.families.files import INDEX, ORIGIN, StoredTensors, read_json
-from runtime.models import DESCRIPTION_FILES
+from runtime.models import file_patterns
 
 WeightSource = Callable[[Weight], Tensor]
 _SHARD_BYTES = 2**31
@@ -65,7 +65,7 @@ def random_weights(seed: int, device: torch.device) -> WeightSource:
 
 
 def model_files(family: Family, *, weights: bool) -> list[Path]:
-    patterns = [*DESCRIPTION_FILES, *(["*.safetensors"] if weights else [])]
+    patterns = file_patterns(weights=weights)
     return sorted(chain.from_iterable(map(family.folder.glob, patterns)))
 
 
