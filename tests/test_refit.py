@@ -161,7 +161,7 @@ def test_a_child_and_its_children_die_with_a_parent_that_is_killed(tmp_path):
 async def test_a_replica_killed_during_a_refit_is_replaced_and_refitted(cluster, models, changed):
     base, name = models["qwen3"], "killed-in-refit"
     apps.start_serve()
-    app = apps.App(Policy, (spec_of(base),), "Policy")
+    app = apps.App(Policy, (spec_of(base), {}), "Policy")
     await asyncio.to_thread(apps.deploy, {name: (app, {"num_cpus": 0})})
     await asyncio.to_thread(apps.wait_until_placed, [name], 300)
     handles = {name: apps.handle_of(name)}
