@@ -12,7 +12,7 @@ from runtime.report import write_report
 from runtime.storage.logs import Line, Log
 from runtime.storage.run_folder import RunFolder
 
-_POLL_SECONDS, _REPORT_SECONDS = 0.25, 30
+_POLL_SECONDS, _REPORT_SECONDS = 1, 30
 
 
 def say(message: str) -> None:

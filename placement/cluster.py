@@ -49,6 +49,17 @@ _SYSTEM = {
     # Nothing brings a private cluster back, so there is no use in waiting a minute for it.
     "gcs_rpc_server_reconnect_timeout_s": 10,
 }
+# On two cores, each wake-up of Ray's bookkeeping stalls both threads of a matrix product.
+_NO_METRICS = {
+    "enable_metrics_collection": False,
+    "event_stats": False,
+    "io_context_event_loop_lag_collection_interval_ms": -1,
+}
+_FEWER_WAKE_UPS = {
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
+}
 
 
 @contextmanager
@@ -122,8 +133,8 @@ def all_gpus() -> dict[str, float]:
 
 
 @contextmanager
-def private_cluster(**options: Any) -> Iterator[Any]:
-    """Yields Ray's context. `options` go to `ray.init`."""
+def private_cluster(*, include_dashboard: bool = False, **options: Any) -> Iterator[Any]:
+    """Yields Ray's context. `options` go to `ray.init`. Only a dashboard has use for monitors."""
     if _RAY_CAME_FIRST:
         raise SettingsError(
             "Ray was imported before Antiphon, so a private cluster could not be kept on loopback. "
@@ -147,12 +158,17 @@ def private_cluster(**options: Any) -> Iterator[Any]:
             try:
                 context = _init(
                     address="local",
-                    runtime_env={"env_vars": workers},
-                    _system_config=dict(_SYSTEM),  # Ray writes into it.
-                    **{"num_cpus": _LOGICAL_CPUS, "include_dashboard": False, **options},
+                    runtime_env={"env_vars": workers | _FEWER_WAKE_UPS},
+                    include_dashboard=include_dashboard,
+                    _system_config=_SYSTEM | ({} if include_dashboard else _NO_METRICS),
+                    **{"num_cpus": _LOGICAL_CPUS, **options},
                 )
             finally:
                 os.environ["HOME"] = workers["HOME"]
+            if not include_dashboard:
+                node: Any = ray._private.worker.global_worker.node
+                node.kill_log_monitor()
+                node.kill_monitor()
             yield context
         finally:
             ours = set(psutil.Process().children(recursive=True)) - strangers

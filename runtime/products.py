@@ -25,12 +25,13 @@ def linear(rows: Tensor, weight: Tensor) -> Tensor:
     return result
 
 
-def product(rows: Tensor, weight: Tensor) -> Tensor:
-    """The same, with no gradient."""
+def product(rows: Tensor, weight: Tensor, *, any_strides: bool = False) -> Tensor:
+    """The same, with no gradient. `any_strides` suits a result that only feeds the next product."""
     if _suits_onednn(weight):
         # Both libraries pack their second factor anew in every call, so it should be the smaller.
         if rows.dim() == 2 and len(rows) <= _FEW_ROWS and weight.is_contiguous():
-            return _onednn(weight, rows).T.contiguous()
+            result = _onednn(weight, rows).T
+            return result if any_strides else result.contiguous()
         if not _MKL_IS_FAST:
             return _onednn(rows, weight)
     return F.linear(rows, weight)

@@ -6,17 +6,29 @@ import threading
 from concurrent.futures import Future
 
 import ray.train
+from ray.train.v2._internal.callbacks import DatasetsCallback
+from ray.train.v2._internal.execution.callback import RayTrainCallback
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from actors.trainer.job import Job
 from runtime.imports import without_collections
 
 
+class _Trainer(DataParallelTrainer):
+    def _create_default_callbacks(self) -> list[RayTrainCallback]:
+        """Groups come from Rollouts, so Ray Data's process and its imports would go unused."""
+        return [
+            callback
+            for callback in super()._create_default_callbacks()
+            if not isinstance(callback, DatasetsCallback)
+        ]
+
+
 def launch(job: Job, name: str) -> Future[None]:
     """Returns at once. The future ends with the job, or with the error that a worker raised."""
     job = _with_refit_folder(job)
     # TorchTrainer would open its rendezvous port on every interface; `World` binds its own.
-    trainer = DataParallelTrainer(
+    trainer = _Trainer(
         lambda: _work(job),
         scaling_config=ray.train.ScalingConfig(
             num_workers=job.settings.train.parallel.ranks,

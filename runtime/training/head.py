@@ -1,6 +1,6 @@
-"""Log-probabilities of the taken actions, in fp32, without ever holding all the logits."""
+"""Log-probabilities of the taken actions, in fp32, holding a bounded number of logits."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,8 @@ from runtime.devices import fused
 from runtime.products import add_gradient, destination, fp32_logits, gradient_total, product
 
 LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**29}
+# A CPU has memory to spare, and making logits again would be a twentieth of a small model's step.
+KEPT_CHUNKS = {"cpu": 4, "cuda": 0}
 
 
 def cell_logprobs(hidden: Tensor, head: Tensor, targets: Tensor, temperature: float) -> Tensor:
@@ -19,7 +21,7 @@ def cell_logprobs(hidden: Tensor, head: Tensor, targets: Tensor, temperature: fl
 
 
 class _Head(torch.autograd.Function):
-    """Keeps only each softmax's normaliser, and makes a chunk's logits again for its gradient."""
+    """Keeps each softmax's normaliser, and for the gradient makes again the logits not kept."""
 
     @staticmethod
     def forward(
@@ -27,19 +29,22 @@ class _Head(torch.autograd.Function):
     ) -> Tensor:
         logprobs = hidden.new_empty(targets.shape, dtype=torch.float32)
         log_sums = torch.empty_like(logprobs)
+        kept: list[Tensor] = []
         for rows, logits in _chunks(hidden, head, targets.shape[1]):
             logprobs[rows], log_sums[rows] = _normalise(logits, targets[rows], scale)
-        context.save_for_backward(hidden, head, targets, log_sums)
+            if len(kept) < KEPT_CHUNKS[hidden.device.type]:
+                kept.append(logits)
+        context.save_for_backward(hidden, head, targets, log_sums, *kept)
         context.scale, context.total = scale, gradient_total(head)
         return logprobs
 
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
-        hidden, head, targets, log_sums = context.saved_tensors
+        hidden, head, targets, log_sums, *kept = context.saved_tensors
         hidden_grad = torch.empty_like(hidden)
         total, returned = destination(context, head)
         upstream = upstream.contiguous()
-        for rows, logits in _chunks(hidden, head, targets.shape[1]):
+        for rows, logits in _chunks(hidden, head, targets.shape[1], kept):
             logit_grad = _logit_grad(
                 logits, targets[rows], log_sums[rows], upstream[rows], context.scale, head.dtype
             )
@@ -49,12 +54,17 @@ class _Head(torch.autograd.Function):
         return hidden_grad, returned, None, None
 
 
-def _chunks(hidden: Tensor, head: Tensor, cells: int) -> Iterator[tuple[slice, Tensor]]:
+def _chunks(
+    hidden: Tensor, head: Tensor, cells: int, kept: Sequence[Tensor] = ()
+) -> Iterator[tuple[slice, Tensor]]:
     steps = len(hidden)
     count = min(steps, -(-steps * len(head) // LOGITS_PER_CHUNK[hidden.device.type]))
     for index in range(count):
         rows = slice(index * steps // count, (index + 1) * steps // count)
-        yield rows, fp32_logits(hidden[rows], head).unflatten(1, (cells, -1))
+        if index < len(kept):
+            yield rows, kept[index]
+        else:
+            yield rows, fp32_logits(hidden[rows], head).unflatten(1, (cells, -1))
 
 
 @fused(0, 1)

@@ -13,7 +13,7 @@ from runtime.errors import SettingsError
 from runtime.families.backbone import Backbone, Rotary, rms_norm, rotate
 from runtime.families.base import Family
 from runtime.families.experts import mix, run_experts
-from runtime.products import fp32_logits, linear
+from runtime.products import fp32_logits, linear, product
 
 
 @dataclass(frozen=True)
@@ -163,7 +163,7 @@ def _after_attention(
     normed = rms_norm(stream, weights["mlp_norm"], eps)
     if "router" in weights:
         return stream, normed
-    gate, up = linear(normed, weights["gate_up"]).chunk(2, dim=1)
+    gate, up = product(normed, weights["gate_up"], any_strides=True).chunk(2, dim=1)
     inner, down = F.silu(gate) * up, weights["down"]
     if (parts := _parts_of(down)) == 1:
         return stream, linear(inner, down)[:, None]
