@@ -220,10 +220,10 @@ class Rollouts:
             tried.append(Group.joining(step, slot, request.prompt, await asyncio.gather(*sealed)))
             if not tried[-1].is_flat:
                 break
-        state.groups.append(group := tried.pop())
-        state.ready.append(group)
+        state.ready.append(group := tried.pop())
         state.ready_tokens += group.tokens
-        state.replaced += tried
+        state.groups.append(group.without_latents())
+        state.replaced += map(Group.without_latents, tried)
 
     async def _sealed(self, entry: Entry, request: Request) -> Group:
         """Returns what the ledger holds, from an earlier start or else once it has been played."""

@@ -2,6 +2,7 @@
 
 python benchmarks/chaos.py --kills 100
 python benchmarks/chaos.py --kills 20 deterministic=false rollout.max_staleness=2
+python benchmarks/chaos.py --kills 9 --recipe image train.parallel.data=2
 """
 
 import argparse
@@ -15,7 +16,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import cycle, islice, product
 from pathlib import Path
@@ -26,14 +27,17 @@ import antiphon
 from runtime.data import order
 from runtime.storage import group_file
 from runtime.storage.run_folder import RunFolder
-from runtime.trajectory import Trajectory
+from runtime.trajectory import Score, Trajectory
 
 PHASES = {
-    "generation": ["after Scheduler.advance"],
+    "generation": ["after ThreadedEngine._advance"],
     "staging": ["before Staging.stage", "after Staging.stage"],
     "sealing": ["before Ledger.seal", "after Ledger.seal"],
-    "optimizer step": ["before Trainer.update", "after Trainer.update"],
-    "checkpoint": ["after Trainer.save", "before Desk.commit_folder", "after Checkpoints.commit"],
+    "optimizer step": ["before GrpoStep._update", "after GrpoStep._update"],
+    "checkpoint": [
+        *("before RunFolder.commit_checkpoint", "before Desk.commit_folder"),
+        "after Checkpoints.commit",
+    ],
     "refit": ["after Receiver.begin", "after Receiver.load", "after Receiver.finish"],
 }
 # By what their command lines hold. After the last two, the same command is run again.
@@ -50,20 +54,31 @@ VICTIMS = {
     "cluster": r"^\S+/(raylet|gcs_server) ",
 }
 REPLACED = "policy", "gateway", "reward", "serve controller"
-RECIPE = [
-    *("agent", "deterministic=true", "steps=1000000", "sft.steps=150", "train.schedule=constant"),
+OF_AGENTS = {"gateway", "staging"}
+SMALL_STEPS = [
+    *("deterministic=true", "steps=1000000", "train.schedule=constant", "checkpoint.every=2"),
     *("rollout.prompts=2", "rollout.group=4", "eval.every=50"),
-    "checkpoint.every=2",
-    # At the recipe's own rate such small steps collapse, and equal weights would prove little.
-    "train.lr=3.0e-5",
 ]
+# At a recipe's own rate such small steps collapse, and equal weights would prove little.
+RECIPES = {
+    "agent": ["sft.steps=150", "train.lr=3.0e-5"],
+    "speech": ["sft.steps=250", "train.lr=3.0e-5", "data.eval=null"],
+    "image": ["train.lr=3.0e-4"],
+    "video": ["train.lr=3.0e-4"],
+}
 HANG_SECONDS = 240
 
 
-def plan(kills: int, seed: int, victims: Sequence[str]) -> Iterator[tuple[str, str, str]]:
+def _of(recipe: str, names: Iterable[str]) -> list[str]:
+    return [name for name in names if recipe == "agent" or name not in OF_AGENTS]
+
+
+def plan(
+    kills: int, seed: int, victims: Sequence[str], phases: Sequence[str]
+) -> Iterator[tuple[str, str, str]]:
     """Meets every victim in every phase before it repeats a pair."""
     draw = random.Random(seed)
-    phases = draw.sample(list(PHASES), len(PHASES))
+    phases = draw.sample(phases, len(phases))
     pairs = product(range(len(phases)), enumerate(victims))
     for turn, (index, victim) in islice(cycle(pairs), kills):
         phase = phases[(turn + index) % len(phases)]
@@ -71,11 +86,11 @@ def plan(kills: int, seed: int, victims: Sequence[str]) -> Iterator[tuple[str, s
 
 
 class Run:
-    def __init__(self, folder: Path, overrides: Sequence[str]) -> None:
+    def __init__(self, folder: Path, arguments: Sequence[str]) -> None:
         self.folder, self._wires = RunFolder(folder / "run"), folder
-        self.command = [sys.executable, "-m", "antiphon", "train", *RECIPE, *overrides]
-        self.seals: dict[tuple[Path, int], Trajectory] = {}
-        """By file, and the start that sampled it."""
+        self.command = [sys.executable, "-m", "antiphon", "train", *arguments]
+        self.seals: dict[tuple[Path, int, int], tuple[Trajectory, Score]] = {}
+        """By file, place in it, and the start that sampled it."""
         self._started: set[psutil.Process] = set()
         self.start()
 
@@ -103,11 +118,12 @@ class Run:
         members, starts = self._members(), len(self.starts)
         for file in self.folder.path.glob("ledger/*/*.group"):
             with suppress(FileNotFoundError):
-                (sample,), _ = group_file.read(file)
-                self.seals[file, int(sample.versions[0, 0])] = sample
+                for place, (sample, score) in enumerate(zip(*group_file.read(file), strict=True)):
+                    self.seals[file, place, int(sample.versions[0, 0])] = sample, score
         doomed = [p for p in members if re.search(VICTIMS[victim], _command_line(p))]
         assert doomed, f"the run has no {victim}"
-        for process in doomed:
+        # One rank is enough: the others then have to be ended by the run.
+        for process in [max(doomed, key=lambda p: p.pid)] if victim == "trainer" else doomed:
             process.kill()
         (self._wires / "reached").unlink()
         if victim in ("driver", "cluster"):
@@ -160,15 +176,16 @@ def fates(run: Run) -> Counter[str]:
 
     restored = [json.loads(file.read_text())["restored_step"] for file in run.starts]
 
-    def fate(file: Path, start: int) -> str:
-        sample = run.seals[file, start]
+    def fate(file: Path, place: int, start: int) -> str:
+        sample, score = run.seals[file, place, start]
         if any(step < sample.versions[:, 1].max() for step in restored[start + 1 :]):
             return "superseded"
-        line = trained.get((int(file.parent.name[5:]), *map(int, file.stem.split("s"))))
+        slot, _, sibling = file.stem.partition("s")
+        line = trained.get((int(file.parent.name[5:]), int(slot), int(sibling or place)))
         if line is None:
             return "waiting" if file.exists() else "lost"
-        is_it = (line["incarnation"], line["messages"]) == (start, sample.output.messages)
-        return "trained" if is_it else "lost"
+        logged = line["incarnation"], line["reward"], line.get("messages")
+        return "trained" if logged == (start, score.reward, sample.output.messages) else "lost"
 
     return Counter({"lost": 0, **Counter(fate(*seal) for seal in run.seals)})
 
@@ -196,13 +213,15 @@ def equals_an_undisturbed_run(run: Run, steps: int) -> bool:
 
 
 def chaos(
-    folder: Path, kills: int, seed: int, victims: Sequence[str], overrides: Sequence[str] = ()
+    folder: Path, recipe: str, kills: int, seed: int, victims: Sequence[str], *overrides: str
 ) -> dict[str, object]:
     """Raises `AssertionError` when the run hangs, or ends although it should go on."""
-    run, seconds = Run(folder, overrides), {victim: [] for victim in victims}
+    run = Run(folder, [recipe, *SMALL_STEPS, *RECIPES[recipe], *overrides])
+    planned = plan(kills, seed, victims, _of(recipe, PHASES))
+    seconds = {victim: [] for victim in victims}
     try:
         run.wait_for_step(1)
-        for number, (victim, phase, wire) in enumerate(plan(kills, seed, victims), 1):
+        for number, (victim, phase, wire) in enumerate(planned, 1):
             print(f"kill {number}: the {victim}, in the {phase} ({wire})", file=sys.stderr)
             began = time.monotonic()
             run.kill(victim, wire)
@@ -227,6 +246,7 @@ def chaos(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--recipe", choices=RECIPES, default="agent")
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--victim", action="append", choices=VICTIMS, help="by default all")
@@ -234,8 +254,9 @@ def main() -> None:
     arguments = parser.parse_intermixed_args()
     folder = Path(tempfile.mkdtemp(prefix="chaos-"))
     print(f"working in {folder}", file=sys.stderr)
-    victims = arguments.victim or list(VICTIMS)
-    result = chaos(folder, arguments.kills, arguments.seed, victims, arguments.overrides)
+    recipe, kills, seed = arguments.recipe, arguments.kills, arguments.seed
+    victims = arguments.victim or _of(recipe, VICTIMS)
+    result = chaos(folder, recipe, kills, seed, victims, *arguments.overrides)
     print(json.dumps(result))
     lost = result["sealed_rollouts"]["lost"] or result["samples_skipped_or_repeated"]
     sys.exit(bool(lost or result["same_weights"] is False))

@@ -11,6 +11,7 @@ from deployments.reward import Scorer
 from placement.plan import Plan
 from runtime.config.run import Settings
 from runtime.engines.base import EngineSpec
+from runtime.user_code import fingerprint_code
 
 
 def apps_of(
@@ -28,6 +29,7 @@ def apps_of(
     device = plan.device
     shared = device, settings.deterministic
     refit = settings.refit.model_dump_json(include={"cumem", "timeout", "verify_every"})
+    family = settings.model.family and fingerprint_code(settings.model.family)
     apps = {}
     for replica in range(engine.replicas):
         shares_gpu = plan.spots[f"policy-{replica}"].beside is not None
@@ -45,7 +47,7 @@ def apps_of(
             seed=settings.seed,
             sample_seconds=rollout.timeout,
         )
-        identity = model, settings.model.dtype, engine.model_dump_json(), refit
+        identity = model, family, settings.model.dtype, engine.model_dump_json(), refit
         apps[f"policy-{replica}"] = _app(
             Policy, (spec, code_of(settings.model.family)), *identity, *shared
         )

@@ -57,7 +57,6 @@ _NO_METRICS = {
 }
 _FEWER_WAKE_UPS = {
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
-    "RAY_TRAIN_METRICS_ENABLED": "0",
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
 }
 
@@ -167,8 +166,8 @@ def private_cluster(*, include_dashboard: bool = False, **options: Any) -> Itera
                 os.environ["HOME"] = workers["HOME"]
             if not include_dashboard:
                 node: Any = ray._private.worker.global_worker.node
-                node.kill_log_monitor()
-                node.kill_monitor()
+                node.kill_log_monitor(check_alive=False)
+                node.kill_monitor(check_alive=False)
             yield context
         finally:
             ours = set(psutil.Process().children(recursive=True)) - strangers

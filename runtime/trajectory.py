@@ -171,6 +171,15 @@ class Group:
         arrays = (a for sample in self.samples for a in (sample.actions, *sample.context.values()))
         return sum({id(array): array.nbytes for array in arrays}.values())
 
+    def without_latents(self) -> Self:
+        """What the logs still need once the trainer has had it."""
+
+        def emptied(sample: Trajectory) -> Trajectory:
+            return replace(sample, actions=np.zeros(sample.mask.shape, np.int32), context={})
+
+        samples = (emptied(s) if s.actions.ndim > 2 else s for s in self.samples)
+        return replace(self, samples=tuple(samples))
+
     @property
     def is_flat(self) -> bool:
         """Whether its rewards are all alike, so that it has nothing to teach."""

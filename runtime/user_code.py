@@ -1,41 +1,19 @@
-"""Loads a user's function or class, and calls it without trusting it to return."""
+"""Loads a user's function or class, and notices when its file is edited."""
 
-import asyncio
 import importlib
 import importlib.util
 import inspect
-import math
 import sys
-import sysconfig
-import threading
-import traceback
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from concurrent.futures import Future, InvalidStateError
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from contextvars import Context
-from dataclasses import dataclass
 from functools import cache
-from numbers import Real
 from pathlib import Path
-from queue import SimpleQueue
 from types import ModuleType
 from typing import Any
-
-import numpy as np
 
 from runtime.errors import SettingsError
 from runtime.imports import naming_extras, without_collections
 from runtime.storage.checksums import fingerprint
-from runtime.trajectory import Score
-
-
-@dataclass(frozen=True)
-class Failure:
-    """Why there is no result. An exception would keep its arguments alive in its traceback."""
-
-    reason: str
-    causes: str = ""
-    """The messages of an exception, and of all that led to it."""
 
 
 def load_function(reference: str, role: str, *parameters: str) -> Callable[..., Any]:
@@ -82,7 +60,7 @@ def _loading(what: str) -> Iterator[None]:
         with naming_extras(), without_collections():
             yield
     except (Exception, SystemExit) as error:
-        reason = error if isinstance(error, SettingsError) else _describe(error)
+        reason = error if isinstance(error, SettingsError) else describe(error)
         raise SettingsError(f"cannot load {what}: {reason}") from None
 
 
@@ -104,104 +82,5 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
-async def call_apart(
-    function: Callable[[Any], object], argument: object, *, own_loop: bool = False
-) -> object:
-    """Returns the function's result, or a `Failure`. Cancelling this cancels an async one.
-
-    Async functions may block too, so they run on a loop that they share, and so may share a
-    client, or with `own_loop` alone.
-    """
-    outcome: Future[object] = Future()
-
-    def call() -> None:
-        try:
-            result = function(argument)
-            if inspect.isawaitable(result):
-                waiting = _await(result, outcome)
-                if own_loop:
-                    result = asyncio.run(waiting)
-                else:
-                    result = asyncio.run_coroutine_threadsafe(waiting, _shared_loop()).result()
-        except BaseException as error:
-            result = _raised(error)
-        with suppress(InvalidStateError):  # The caller gave up first.
-            outcome.set_result(result)
-
-    _shared_loop()
-    if own_loop:  # Nor does it find what an earlier call left in a thread's local storage.
-        threading.Thread(target=call, daemon=True).start()
-    else:
-        _THREADS.run(call)
-    return await asyncio.wrap_future(outcome)
-
-
-class _Threads:
-    """No call waits for another: one that hangs keeps its thread, and a new one is started.
-
-    An executor would not do, because Python joins its threads on exit.
-    """
-
-    def __init__(self) -> None:
-        self._calls: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._idle = threading.Semaphore(0)
-
-    def run(self, call: Callable[[], None]) -> None:
-        if not self._idle.acquire(blocking=False):
-            threading.Thread(target=self._work, daemon=True).start()
-        self._calls.put(call)
-
-    def _work(self) -> None:
-        while True:
-            Context().run(self._calls.get())
-            self._idle.release()
-
-
-_THREADS = _Threads()
-
-
-async def _await(result: Awaitable[object], outcome: Future[object]) -> object:
-    loop, task = asyncio.get_running_loop(), asyncio.current_task()
-
-    def cancel(_: object) -> None:
-        with suppress(RuntimeError):  # Its loop has ended.
-            assert task
-            loop.call_soon_threadsafe(task.cancel)
-
-    outcome.add_done_callback(cancel)
-    try:
-        return await result
-    except BaseException as error:  # Even `sys.exit` must not end a loop that calls share.
-        return _raised(error)
-
-
-@cache
-def _shared_loop() -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="user-code", daemon=True).start()
-    return loop
-
-
-def as_number(result: object) -> Score:
-    if isinstance(result, Failure):
-        return Score(None, result.reason)
-    if isinstance(result, Real | np.bool_) and math.isfinite(result):
-        return Score(float(result))
-    return Score(None, f"the function returned {result!r:.80}, not a finite number")
-
-
-def _raised(error: BaseException) -> Failure:
-    frames = traceback.extract_tb(error.__traceback__)[1:]
-    own = [f" at {Path(f.filename).name}:{f.lineno}" for f in frames if not _is_library(f.filename)]
-    return Failure(
-        f"the function raised {_describe(error)}{''.join(own[-1:])}",
-        "".join(traceback.format_exception(error, limit=0)),
-    )
-
-
-def _is_library(file: str) -> bool:
-    return file.startswith((sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")))
-
-
-def _describe(error: BaseException) -> str:
+def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"

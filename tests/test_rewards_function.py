@@ -1,19 +1,23 @@
 import asyncio
+import contextlib
 import contextvars
 import subprocess
 import sys
 import threading
+import time
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from runtime import user_calls
 from runtime.audio import Audio
 from runtime.errors import SettingsError
 from runtime.rewards.base import Sample
 from runtime.rewards.function import FunctionReward
 from runtime.rewards.settings import PythonSettings
-from runtime.user_code import call_apart
+from runtime.user_calls import call_apart
 from tests.test_batching import assert_released
 
 
@@ -72,6 +76,44 @@ async def test_a_blocking_call_times_out_and_leaves_the_event_loop_free(function
     gate.set()
     assert score.reward is None
     assert "within 0.05 s" in score.failure
+
+
+@pytest.mark.parametrize("function", [act, act_async])
+async def test_a_call_that_spins_on_after_it_was_given_up_is_ended(function, monkeypatch):
+    monkeypatch.setattr(user_calls, "_WATCH_SECONDS", 0.01)
+    started, ended = threading.Event(), threading.Event()
+
+    def spin():
+        try:
+            while True:
+                with contextlib.suppress(Exception):
+                    started.set()
+        finally:
+            ended.set()
+
+    call = asyncio.create_task(call_apart(function, *samples(spin), own_loop=function is act_async))
+    await asyncio.to_thread(started.wait)
+    call.cancel()
+    assert await asyncio.to_thread(ended.wait, 60)
+
+
+async def test_a_call_that_only_waits_after_it_was_given_up_is_left_to_finish(monkeypatch):
+    looks, (started, gate, finished) = threading.Semaphore(0), (threading.Event() for _ in range(3))
+    clock = SimpleNamespace(**vars(time) | {"sleep": lambda _: looks.release() or time.sleep(0.01)})
+    monkeypatch.setattr(user_calls, "time", clock)
+
+    def block(_):
+        started.set()
+        gate.wait()
+        finished.set()
+
+    call = asyncio.create_task(call_apart(block, None))
+    await asyncio.to_thread(started.wait)
+    call.cancel()
+    for _ in range(3):
+        await asyncio.to_thread(looks.acquire)
+    gate.set()
+    assert await asyncio.to_thread(finished.wait, 60)
 
 
 async def test_cancelling_a_group_cancels_its_async_calls_and_releases_audio():

@@ -44,7 +44,10 @@ class World:
         return values
 
     def lead[T](self, work: Callable[[], T]) -> T:
-        """Runs `work` on rank 0 once all ranks are here; they all get its result or its error."""
+        """Runs `work` on rank 0 once all ranks are here; they all get its result or our error.
+
+        Any other error may not survive pickling. Rank 0 alone raises it, which ends the job.
+        """
         self.gather(None)
         outcome: list[Any] = [None]
         if self.rank == 0:
@@ -52,6 +55,8 @@ class World:
                 outcome = [work()]
             except (AntiphonError, RayTaskError) as error:
                 outcome = [unwrap(error)]
+                if isinstance(outcome[0], RayTaskError):
+                    raise
         if self.size > 1:
             dist.broadcast_object_list(outcome, 0, self._control)
         if isinstance(outcome[0], BaseException):

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from runtime.agents.capture import Admission, Coords, Served
-from runtime.agents.chat import LIMIT, Chat, Conversation, read_reply
+from runtime.agents.chat import Chat, Conversation, LimitError, read_reply
 from runtime.agents.openai_format import ChatMessage, ChatRequest, GymAdmission, completion
 from runtime.config.agent import AgentSettings
 from runtime.engines.base import Request
@@ -152,14 +152,12 @@ class Attempt:
     def _call(self, asked: ChatRequest, parent: _Turn | None, prompt: Ids) -> Call:
         settings, request = self._settings, self._request
         if self._calls >= settings.max_turns:
-            raise DataError(
-                f"{LIMIT}: the attempt has made its agent.max_turns={self._calls} calls"
-            )
+            raise LimitError(f"the attempt has made its agent.max_turns={self._calls} calls")
         used = self._tokens + self._unseen(prompt)
         room = min(self._chat.context - len(prompt), settings.max_tokens - used)
         if room < 1:
-            raise DataError(
-                f"{LIMIT}: the attempt has {used} of agent.max_tokens={settings.max_tokens}, and "
+            raise LimitError(
+                f"the attempt has {used} of agent.max_tokens={settings.max_tokens}, and "
                 f"the prompt {len(prompt)} of the model's {self._chat.context} positions"
             )
         self._calls += 1
@@ -179,8 +177,8 @@ class Attempt:
     def _noting_limits(self) -> Iterator[None]:
         try:
             yield
-        except DataError as error:
-            self.hit_limit |= str(error).startswith(LIMIT)
+        except LimitError:
+            self.hit_limit = True
             raise
 
     def _seed(self, prompt: Ids) -> int:

@@ -26,6 +26,13 @@ _MARK = uuid.uuid4().hex
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
 
+class LimitError(DataError):
+    """Its message begins with `LIMIT`, by which the error that an agent passes on is known too."""
+
+    def __str__(self) -> str:
+        return f"{LIMIT}: {self.args[0]}"
+
+
 class Conversation(NamedTuple):
     messages: Sequence[Message]
     tools: Sequence[Mapping[str, Any]] | None = None
@@ -98,7 +105,7 @@ class Chat:
         try:
             refuse_hopeless(text, self.context)
         except DataError as error:
-            raise DataError(f"{LIMIT}: {error}") from None
+            raise LimitError(str(error)) from None
         ids = np.array(self._family.tokenize([text])[0], np.int32)
         if ids.max(initial=0) >= self._family.choices:
             raise DataError("the messages hold a token that the model lacks")

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from runtime.agents.attempt import Attempt, Complete
 from runtime.agents.capture import Served
-from runtime.agents.chat import LIMIT, Chat
+from runtime.agents.chat import LIMIT, Chat, LimitError
 from runtime.agents.openai_format import ChatRequest, events
 from runtime.agents.players import Task, player_of
 from runtime.config.agent import AgentSettings
@@ -21,7 +21,7 @@ from runtime.engines.base import Request
 from runtime.errors import DataError, SettingsError
 from runtime.storage.staging import Staging
 from runtime.trajectory import Output, Score, Stop
-from runtime.user_code import Failure, as_number
+from runtime.user_calls import Failure, as_number
 
 _KEEP_ALIVE_SECONDS = 2
 
@@ -186,6 +186,7 @@ async def _answer(request: web.Request, opened: _Open, asked: ChatRequest) -> we
 async def _errors_as_json(
     request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
 ) -> web.StreamResponse:
+    code = None
     try:
         return await handler(request)
     except web.HTTPNotFound:
@@ -197,6 +198,6 @@ async def _errors_as_json(
         status, message = 400, f"{'.'.join(map(str, first['loc'])) or 'body'}: {first['msg']}"
     except DataError as error:
         status, message = 400, str(error)
-    code = "context_length_exceeded" if message.startswith(LIMIT) else None
+        code = "context_length_exceeded" if isinstance(error, LimitError) else None
     problem = {"message": message, "type": "invalid_request_error", "code": code}
     return web.json_response({"error": problem}, status=status)

@@ -8,7 +8,8 @@ from runtime.config.agent import AgentSettings
 from runtime.errors import EngineError
 from runtime.http_client import Client, as_json
 from runtime.trajectory import Message, Row
-from runtime.user_code import Failure, call_apart, load_function
+from runtime.user_calls import Failure, call_apart
+from runtime.user_code import load_function
 
 
 @dataclass(frozen=True)

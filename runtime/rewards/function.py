@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from runtime.rewards.base import Sample
 from runtime.trajectory import Score
-from runtime.user_code import as_number, call_apart
+from runtime.user_calls import as_number, call_apart
 
 
 class FunctionReward:

@@ -9,7 +9,7 @@ from runtime.errors import EngineError
 from runtime.http_client import Client, as_json
 from runtime.rewards.base import Sample
 from runtime.trajectory import Score
-from runtime.user_code import as_number
+from runtime.user_calls import as_number
 
 
 class HttpReward:

@@ -11,7 +11,6 @@ import base64
 import dataclasses
 import pickle
 import re
-import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from multiprocessing.reduction import ForkingPickler
@@ -26,7 +25,7 @@ from runtime.engines.base import EngineSpec, Request
 from runtime.engines.flow.queue import GroupQueue, Paced
 from runtime.engines.flow.replies import evaluation_of, trajectory_of, unpack
 from runtime.engines.flow.sampling import draw_window
-from runtime.engines.server.process import ServerProcess
+from runtime.engines.server.presence import Presence
 from runtime.engines.threaded import ThreadedEngine
 from runtime.errors import EngineError, RefitError, ReplicaLostError, TrajectoryError
 from runtime.families.flow import loading
@@ -35,7 +34,6 @@ from runtime.http_client import Client, NoAnswerError, Reply, UnreachableError
 from runtime.refit.protocol import Descriptor
 from runtime.trajectory import Floats, Trajectory, Version
 
-_FIRST_CONTACT_SECONDS, _POLL_SECONDS = 3, 0.25
 _ATTEMPTS = 3
 _APPLIED = re.compile(r"Updated (\d+) LoRA layers .* \(skipped (\d+) unknown layers\)")
 
@@ -76,7 +74,8 @@ class _Server:
         self._family, self._flow, self._lora, self._spec = flow.family, flow.flow, flow.lora, spec
         settings = spec.settings
         # By its name, since the server may load parts of a hub model that we do not download.
-        self.process = None if settings.is_attached else ServerProcess(spec, Path(spec.model.path))
+        self._presence = Presence(spec, Path(spec.model.path))
+        self.process = self._presence.process
         # Only a server that we launched on one GPU is known to be able to map this one's memory.
         self.device = flow.device if self.process and settings.gpus < 2 else torch.device("cpu")
         factors = loading.empty_adapter(flow.family.folder, flow.family.adapted, flow.lora)
@@ -85,14 +84,11 @@ class _Server:
             for name, factor in factors.items()
         }
         self._lent: list[Mapping[str, torch.Tensor]] = []
-        self._has_answered = self._has_adapter = False
+        self._has_adapter = False
 
     @property
     def _client(self) -> Client:
-        spec = self._spec
-        if self.process:
-            return self.process.client
-        return Client(spec.settings.urls[spec.replica], spec.admin_key)
+        return self._presence.client
 
     def send_adapter(self) -> None:
         """In one request: each replaces the whole adapter, and switches other layers off."""
@@ -159,9 +155,8 @@ class _Server:
             raise UnreachableError(f"{self._client.url} has restarted, and lost its adapter")
 
     def _administer(self, method: str, path: str, **content: Any) -> Any:
-        # A little under WeightSync's deadline, because here more is known about the cause.
         try:
-            return self._ask(method, path, 0.8 * self._spec.refit.timeout, **content).json()
+            return self._ask(method, path, self._presence.admin_seconds, **content).json()
         except NoAnswerError as error:
             if not self.process:
                 raise
@@ -170,15 +165,18 @@ class _Server:
 
     def _ask(self, method: str, path: str, seconds: float, **content: Any) -> Reply:
         """When its worker has died, its HTTP port stays open and answers with errors."""
-        reply = self._call(method, path, seconds, **content)
-        if reply.status >= 500 and not self._is_healthy(self._spec.refit.timeout):
+        reply = asyncio.run(self._client.send(method, path, seconds, **content))
+        if reply.status >= 500 and self._has_failed():
             words = f": {self.process.stop()}" if self.process else ""
             raise UnreachableError(f"{self._client.url} is no longer healthy{words}")
         return reply
 
-    def _is_healthy(self, seconds: float) -> bool:
+    def _has_failed(self) -> bool:
+        return not asyncio.run(self._is_healthy(self._spec.refit.timeout))
+
+    async def _is_healthy(self, seconds: float) -> bool:
         with suppress(EngineError):
-            return self._call("GET", "/health", seconds).status == 200
+            return (await self._client.send("GET", "/health", seconds)).status == 200
         return False
 
     def _body(self, request: Request, window: range, seed: int) -> dict[str, Any]:
@@ -201,26 +199,10 @@ class _Server:
 
     def wait_until_up(self) -> None:
         """One that is ours and has died is started again."""
-        process, patience = self.process, self._spec.settings.restart_timeout
-        if process and self._has_answered and not self._is_healthy(self._spec.refit.timeout):
-            self._has_answered = self._has_adapter = False
-            process.stop()
-            process.start()
-        if not self._has_answered:
-            patience = self._spec.refit.start_timeout if process else _FIRST_CONTACT_SECONDS
-        deadline = time.monotonic() + patience
-        while time.monotonic() < deadline:
-            if process and not process.is_alive:
-                raise EngineError(f"the sglang-diffusion server exited: {process.stop()}")
-            if self._is_healthy(deadline - time.monotonic() + 1):
-                self._has_answered = True
-                return
-            time.sleep(_POLL_SECONDS)
-        advice = process.stop() if process else "Start it, or fix engine.urls."
-        raise EngineError(f"no server is ready at {self._client.url}. {advice}")
-
-    def _call(self, method: str, path: str, seconds: float, **content: Any) -> Reply:
-        return asyncio.run(self._client.send(method, path, seconds, **content))
+        if self.process and self._presence.has_answered and self._has_failed():
+            self._has_adapter = False
+            self._presence.relaunch()
+        asyncio.run(self._presence.wait(self._is_healthy))
 
 
 def _sharing_with(first: Trajectory, sample: Trajectory) -> Trajectory:

@@ -10,7 +10,7 @@ from runtime.rewards.base import Sample
 from runtime.rewards.speech.error_rate import Script
 from runtime.rewards.speech.waveform import Speech, read_waveform, why_not_speech
 from runtime.trajectory import Score
-from runtime.user_code import Failure
+from runtime.user_calls import Failure
 
 Recogniser = Callable[[list[Speech]], Awaitable[Sequence[str | Failure]]]
 

@@ -9,7 +9,7 @@ from runtime.audio import Audio
 from runtime.errors import EngineError
 from runtime.http_client import Client
 from runtime.rewards.speech.waveform import RATE, Speech
-from runtime.user_code import Failure
+from runtime.user_calls import Failure
 
 _CODES = (
     "ar cs da de el en es fa fi fr hi hu id it ja ko mk ms nl pl pt ro ru sv th tl tr vi yue zh"
