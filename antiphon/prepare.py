@@ -36,6 +36,7 @@ def check_inputs(settings: Settings) -> Inputs:
     if settings.rollout.group < 2:
         raise SettingsError("rollout.group=1 gives no advantage to learn from; use at least 2")
     backend = check_parts(settings)
+    _refuse_leak(settings.data.train, settings.data.eval)
     rows = _checked_rows(settings.data.train, settings, settings.rewards)
     used = _drawn(settings, len(rows))
     prompts = _prompts(rows, used, settings.rollout.max_length, settings, backend)
@@ -109,6 +110,17 @@ def fingerprints(settings: Settings, backend: Backend, *datasets: Dataset | None
         **{key: _fingerprint_judge(model) for key, model in settings.named("model").items()},
         **{key: fingerprint(*found) for key, found in files.items() if found},
     }
+
+
+def _refuse_leak(train: Path, held_out: Path | None) -> None:
+    """Naming the same source twice is taken as meant."""
+    if held_out and held_out != train:
+        trained = {file.resolve() for file in data_files(train)}
+        if shared := [file for file in data_files(held_out) if file.resolve() in trained]:
+            raise SettingsError(
+                f"data.train and data.eval both take in {shared[0]}, so it would not be held out. "
+                "Move it, or name the files by a pattern such as train-*.jsonl."
+            )
 
 
 def _checked_rows(path: Path, settings: Settings, rewards: Sequence[RewardSettings]) -> Rows:

@@ -13,7 +13,7 @@ from antiphon.recipes import find_recipe
 from runtime.data import order
 from runtime.data.dataset import load_prompts
 from runtime.data.rows import read_rows
-from runtime.errors import DataError, TrajectoryError
+from runtime.errors import DataError, SettingsError, TrajectoryError
 from runtime.families import load_family
 from runtime.recipe import load_recipe
 from runtime.trajectory import Stop, Trajectory, Version, versions_of
@@ -183,6 +183,60 @@ def test_an_unusable_file_says_why(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(DataError, match=message):
         read_rows(tmp_path / name)
+
+
+def tool(name):
+    return {
+        "type": "function",
+        "function": {"name": name, "parameters": {name: {"type": "string"}}},
+    }
+
+
+def test_tools_reach_the_prompt_alike_from_json_parquet_and_a_table(tmp_path):
+    template = "{{ tools | tojson if tools }} {{ messages[0].content }}"
+    family = load_family(write_chat_model(tmp_path / "model", template))
+    rows = [{"prompt": "go", "tools": [tool("thing")]}, {"prompt": "go", "tools": [tool("room")]}]
+    write_lines(tmp_path / "rows.jsonl", rows)
+    parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "rows.parquet")
+    with (tmp_path / "rows.csv").open("w") as table:
+        cells = ([row["prompt"], json.dumps(row["tools"])] for row in rows)
+        csv.writer(table).writerows([["prompt", "tools"], *cells])
+    for file in tmp_path.glob("rows.*"):
+        texts = list(map(family.prompt_text, read_rows(file).values()))
+        assert texts == [f"{json.dumps(row['tools'])} go" for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"prompt": "go", "tools": [tool("room")]}, "does not show them"),
+        ({"prompt": "go", "tools": "room, thing"}, "must be a list"),
+        ({"prompt": [{"role": r, "content": "4"} for r in ("user", "assistant")]}, "ends with the"),
+        ({"prompt": str([{"role": "user", "content": "2+2?"}])}, "chat that was saved as text"),
+    ],
+)
+def test_a_row_that_the_model_would_not_see_as_meant_is_refused(tmp_path, row, message):
+    family = load_family(write_chat_model(tmp_path / "model", "{{ messages[0].content }}"))
+    write_lines(tmp_path / "rows.jsonl", [row])
+    with pytest.raises(DataError, match=f"line 1: .*{message}"):
+        load_prompts(read_rows(tmp_path / "rows.jsonl"), [0], family, 1)
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        ("README.txt", "README.txt lies among data files"),
+        ("more.jsonl.gz", "more.jsonl.gz is neither"),
+        ("held-out.jsonl", "both take in .*held-out.jsonl"),
+    ],
+)
+def test_a_folder_neither_gains_nor_loses_rows_in_silence(tmp_path, models, other, message):
+    (folder := tmp_path / "data").mkdir()
+    for name in ("a.jsonl", other):
+        write_lines(folder / name, [{"prompt": "go"}])
+    overrides = [f"data.train={folder}", f"data.eval={folder / 'held-out.jsonl'}"]
+    with pytest.raises((DataError, SettingsError), match=message):
+        prepare.check_inputs(load_recipe(write_recipe(tmp_path, models["qwen3"]), overrides))
 
 
 def test_each_epoch_draws_every_row_once_in_its_own_order():

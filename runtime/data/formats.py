@@ -104,9 +104,24 @@ def _parquet(file: Path, column: str) -> Iterator[tuple[int, Any]]:
     from pyarrow import ArrowException, parquet
 
     try:
-        yield from enumerate(parquet.read_table(file).to_pylist(), 1)
+        table = parquet.read_table(file)
+        rows = table.to_pylist()
     except ArrowException as error:
         raise DataError(f"{file} is not a readable Parquet file: {error}") from None
+    for name in [field.name for field in table.schema if field.type.num_fields]:
+        for row in rows:
+            row[name] = _without_padding(row[name])
+    yield from enumerate(rows, 1)
+
+
+def _without_padding(value: Any, is_listed: bool = False) -> Any:
+    """Parquet gives each tool or message the fields of all others, as nulls that a model sees."""
+    if isinstance(value, list):
+        return [_without_padding(item, True) for item in value]
+    if isinstance(value, dict):
+        kept = ((key, item) for key, item in value.items() if not (is_listed and item is None))
+        return {key: _without_padding(item, is_listed) for key, item in kept}
+    return value
 
 
 def _text_lines(file: Path, column: str) -> Iterator[tuple[int, Any]]:

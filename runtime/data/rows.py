@@ -1,5 +1,6 @@
 """Reads a user's data into rows, and reports a bad one by file and number."""
 
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from runtime.trajectory import Row
 
 Rows = dict[Place, Row]
 _MEDIA = frozenset({"audio", "image", "video", "reference_audio"})
+_CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
 def read_rows(path: Path, column: str = "prompt", media: Collection[str] = ()) -> Rows:
@@ -54,6 +56,10 @@ def _checked(value: Any, column: str) -> dict[str, Any]:
     if not (prompt.strip() if isinstance(prompt, str) else _is_chat(prompt)):
         raise DataError(
             f"`{column}` must be a text, or a list of messages with `role` and `content`"
+        )
+    if isinstance(prompt, str) and _CHAT_AS_TEXT.match(prompt):
+        raise DataError(
+            f"`{column}` is a chat that was saved as text. Save it as a list, in JSONL or Parquet."
         )
     try:
         for text in [prompt] if isinstance(prompt, str) else (m.get("content") for m in prompt):

@@ -7,6 +7,7 @@ from runtime.errors import DataError
 from runtime.models import from_hub
 
 HUB = "hf:/"
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
 
 
 def data_files(path: Path) -> list[Path]:
@@ -21,7 +22,20 @@ def data_files(path: Path) -> list[Path]:
 
 
 def _readable(files: list[Path]) -> list[Path]:
-    return sorted(f for f in files if f.suffix.lower() in READERS and not f.name.startswith("."))
+    """A compressed data file is among them, so that it is refused and not passed over."""
+
+    def is_data(file: Path) -> bool:
+        unpacked = file.with_suffix("") if file.suffix.lower() in _COMPRESSED else file
+        return unpacked.suffix.lower() in READERS and not file.name.startswith(".")
+
+    found = sorted(filter(is_data, files))
+    texts = [file for file in found if file.suffix.lower() == ".txt"]
+    if 0 < len(texts) < len(found):
+        raise DataError(
+            f"{texts[0]} lies among data files of another kind, and each of its lines would be a "
+            "prompt. Move it, or name the files by a pattern such as *.jsonl."
+        )
+    return found
 
 
 def _download(path: Path) -> list[Path]:

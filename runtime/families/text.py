@@ -1,6 +1,8 @@
 """Text models (Qwen3, Qwen3-MoE, Llama): the one-cell case."""
 
+import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -70,14 +72,21 @@ class Text:
         return False
 
     def prompt_text(self, row: Row) -> str:
-        prompt = row["prompt"]
+        prompt, tools = row["prompt"], _tools(row.get("tools"))
         if self.tokenizer.chat_template is None:
-            if not isinstance(prompt, str):
-                raise DataError("the prompt is a chat, but the model has no chat template")
+            if tools or not isinstance(prompt, str):
+                raise DataError("the row has a chat or `tools`, but the model has no chat template")
             return self._opening + prompt
         chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        tools = row.get("tools")
-        return self.chat_text(chat, tools if isinstance(tools, list) else None)
+        if chat[-1]["role"] == "assistant":
+            raise DataError(
+                "the prompt ends with the assistant's reply, which the model would only have to "
+                "copy. Move that to `answer` or `completion`."
+            )
+        text = self.chat_text(chat, tools)
+        if tools and text == self.chat_text(chat):
+            raise DataError("the row has `tools`, and the model's chat template does not show them")
+        return text
 
     def chat_text(
         self,
@@ -124,6 +133,15 @@ class Text:
             return [Output(text=text) for text in texts]
 
         return render
+
+
+def _tools(given: Any) -> list[Mapping[str, Any]]:
+    """Tables, and many datasets, hold them as JSON text."""
+    with suppress(ValueError):
+        match (json.loads(given) if given and isinstance(given, str) else given) or []:
+            case list(tools) if all(isinstance(tool, dict) for tool in tools):
+                return tools
+    raise DataError("`tools` must be a list of objects, or such a list as JSON text")
 
 
 @cache
