@@ -8,6 +8,7 @@ import yaml
 from pydantic import ValidationError
 
 from runtime.config.run import Settings
+from runtime.config.train import lora_over, lora_section
 from runtime.data.sources import HUB
 from runtime.errors import SettingsError
 
@@ -60,11 +61,15 @@ def _apply(tree: dict[str, Any], override: str) -> None:
     node: Any = tree
     try:
         for part in parents:
+            if isinstance(node, dict) and part == "lora":
+                node[part] = lora_section(node.get(part))
             if isinstance(node, dict) and node.get(part) is None:
                 node[part] = {}
             node = node[int(part) if isinstance(node, list) else part]
         # Scalars stay text for their setting to convert: YAML would read `output=007` as 7.
         value = yaml.safe_load(text) if text == "null" or text.startswith(("[", "{")) else text
+        if key == "train.lora" and isinstance(node, dict) and not text.startswith("{"):
+            value = lora_over(node.get(last), value)
         node[int(last) if isinstance(node, list) else last] = value
     except yaml.YAMLError:
         raise SettingsError(f"{key}: '{text}' is not valid YAML") from None

@@ -50,6 +50,20 @@ def test_overrides_reach_any_setting_and_text_stays_text():
     assert settings.deterministic and settings.output == Path.cwd() / "007"
 
 
+@pytest.mark.parametrize(
+    ("recipe", "override", "expected"),
+    [
+        ("h3-t2va", "train.lora=32", {"rank": 32, "alpha": 128}),
+        ("video", "train.lora.alpha=4", {"rank": 8, "alpha": 4}),
+        ("video", "train.lora={alpha: 64}", {"rank": 32, "alpha": 64}),
+        ("text", "train.lora=true", {"rank": 16, "alpha": 32}),
+        ("text", "train.lora=false", None),
+    ],
+)
+def test_overriding_one_of_rank_and_alpha_keeps_the_other(recipe, override, expected):
+    assert load_recipe(find_recipe(recipe), [override]).train.model_dump()["lora"] == expected
+
+
 def test_a_repeated_key_is_refused_by_line(tmp_path):
     (tmp_path / "mine.yaml").write_text("train: {lr: 1}\nsteps: 1\ntrain: {updates: 2}\n")
     with pytest.raises(SettingsError, match="line 3 sets 'train' again"):

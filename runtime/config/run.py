@@ -21,6 +21,7 @@ from runtime.config.train import (
     ObjectiveSettings,
     SftSettings,
     TrainSettings,
+    lora_over,
 )
 from runtime.rewards.settings import RewardSettings
 from runtime.section import Reference, Section
@@ -167,11 +168,14 @@ class Settings(Section):
     def _flow_has_its_own_defaults(cls, given: Any) -> Any:
         if not isinstance(given, dict) or given.get("flow") is None:
             return given
-        return given | {
+        filled = {
             key: defaults | section
             for key, defaults in FLOW_DEFAULTS.items()
             if isinstance(section := given.get(key, {}), dict)
         }
+        if train := filled.get("train"):
+            train["lora"] = lora_over(FLOW_DEFAULTS["train"]["lora"], train["lora"])
+        return given | filled
 
     @property
     def all_rewards(self) -> tuple[RewardSettings, ...]:

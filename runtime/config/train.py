@@ -82,6 +82,19 @@ class LoraSettings(Section):
     """An adapter's product is scaled by `alpha / rank`."""
 
 
+def lora_section(given: Any) -> Any:
+    """Writes out the short forms of `train.lora`."""
+    if str(given).lower() in ("true", "false", "0"):
+        return {} if str(given).lower() == "true" else None
+    return {"rank": given} if isinstance(given, int | str) else given
+
+
+def lora_over(earlier: Any, given: Any) -> Any:
+    """What `given` leaves unsaid stays as it was."""
+    earlier, given = lora_section(earlier), lora_section(given)
+    return earlier | given if isinstance(earlier, dict) and isinstance(given, dict) else given
+
+
 class TrainSettings(OptimizerSettings):
     updates: PositiveInt = 1
     """Optimizer updates in a step, each on its own share of the prompts."""
@@ -95,12 +108,7 @@ class TrainSettings(OptimizerSettings):
     timeout: PositiveFloat = 1800
     """Seconds that a trainer rank waits for the others."""
 
-    @field_validator("lora", mode="before")
-    @classmethod
-    def _rank_alone(cls, given: Any) -> Any:
-        if str(given).lower() in ("true", "false", "0"):
-            return {} if str(given).lower() == "true" else None
-        return {"rank": given} if isinstance(given, int | str) else given
+    _as_section = field_validator("lora", mode="before")(lora_section)
 
 
 class SftSettings(OptimizerSettings):
