@@ -151,6 +151,8 @@ async def test_bad_requests_are_refused_and_a_key_works_only_for_its_running_att
             ({"n": 2}, 400, "n: "),
             ({"tool_choice": "required"}, 400, "tool_choice"),
             ({"response_format": {"type": "json_object"}}, 400, "response_format"),
+            ({"logit_bias": {"5": 100}}, 400, "logit_bias"),
+            ({"extra_body": {"guided_choice": ["a"]}}, 400, "guided_choice"),
             ({"messages": picture}, 400, "only text"),
             ({"messages": [{"role": "user", "content": "x" * 20_000}]}, 413, "body size"),
         ]:

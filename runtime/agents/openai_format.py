@@ -88,6 +88,13 @@ class ChatRequest(BaseModel):
     functions: None = None
     tool_choice: Literal["auto", "none"] | None = None
     response_format: _TextFormat | None = None
+    logit_bias: Annotated[dict[str, float], Field(max_length=0)] | None = None
+    structured_outputs: None = None
+    guided_choice: None = None
+    guided_grammar: None = None
+    guided_json: None = None
+    guided_regex: None = None
+    continue_final_message: Literal[False] | None = None
     n: Literal[1] | None = None
     max_tokens: PositiveInt | None = None
     max_completion_tokens: PositiveInt | None = None
