@@ -140,7 +140,7 @@ def new_folder(destination: Path) -> Iterator[Path]:
     try:
         durable.make_folder(partial)
         yield partial
-        for path in (*partial.iterdir(), partial):
+        for path in (*partial.rglob("*"), partial):
             durable.flush(path)
         partial.rename(destination)
     except OSError as error:

@@ -25,7 +25,7 @@ def model_folder(
         return Path(name)
     patterns = file_patterns(weights=weights, also=also)
     wanted = [f"{part}/{pattern}" for part in parts for pattern in patterns] or patterns
-    unwanted = ["*.fp16*"] if parts else ["*/*"]
+    unwanted = ["*.fp16*"] if parts else [f"*/{p}" for p in patterns if p != "*.jinja"]
     refusal = ModelError(f"'{name}' is neither a folder nor a model that the hub gives you")
     return from_hub(name, refusal, allow_patterns=wanted, ignore_patterns=unwanted)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from peft import PeftModel
+from peft import AutoPeftModelForCausalLM, PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -73,6 +73,20 @@ def test_peft_loads_an_adapter_that_matches_the_trainer(name, models, omni, tmp_
     assert run.gap(reference) > 0.1
     PeftModel.from_pretrained(reference.whole, tmp_path / "out", torch_device="cpu")
     assert run.gap(reference) < 1e-4
+
+
+def test_an_export_has_every_template_and_opens_for_others_and_by_its_folder(models, tmp_path):
+    model = shutil.copytree(models["qwen3"], tmp_path / "model")
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    tokenizer.chat_template = templates = {"default": "plain", "tool_use": "with tools"}
+    tokenizer.save_pretrained(model)
+    run = Run(tmp_path, model, lora=4)
+    export(run.path, tmp_path / "out")
+    export(run.path, tmp_path / "out-adapter", adapter=True)
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == templates
+    assert len({file.stat().st_mode for file in tmp_path.glob("out*/*.*")}) == 1
+    loaded = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "out-adapter")
+    assert loaded.peft_config["default"].r == 4
 
 
 def test_the_thinker_exports_as_the_composite_or_alone(omni, tmp_path):

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 import torch
-from safetensors.torch import save_file
 
 from runtime.backends.base import Compared
 from runtime.config.flow import SIZES, FlowSettings
@@ -16,6 +15,7 @@ from runtime.data.rows import Rows
 from runtime.devices import claim_device
 from runtime.engines.base import Engine, EngineSpec
 from runtime.errors import DataError, ModelError, SettingsError, TrajectoryError
+from runtime.families.files import save_tensors
 from runtime.families.flow import loading
 from runtime.families.flow.base import LATENTS, FlowFamily
 from runtime.families.flow.denoiser import FlowSpec
@@ -138,7 +138,7 @@ class FlowBackend:
         assert lora
         stored = read_tensors(export.run.checkpoint(export.step) / WEIGHTS_FILE)
         tensors = {f"transformer.{name}": f for name, f in loading.scaled(stored, lora).items()}
-        save_file(tensors, folder / _EXPORTED, metadata={"format": "pt"})
+        save_tensors(tensors, folder / _EXPORTED)
 
     def compared(
         self, settings: Settings, device: torch.device, trained: "Export | Path"

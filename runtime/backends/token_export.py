@@ -5,14 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from runtime.errors import SettingsError
 from runtime.export import Export
 from runtime.families.base import Family
 from runtime.families.checkpoint import save_model, stored_weights, write_tensors
-from runtime.families.files import StoredTensors
+from runtime.families.files import StoredTensors, save_tensors
 from runtime.families.lora import adapters, merge
 from runtime.families.text import Text
 from runtime.training.stored import StoredState
@@ -67,9 +66,11 @@ def _write_adapter(trained: Trained, prefix: str, folder: Path) -> None:
         for pair in pairs.values()
         for factor in pair
     }
-    save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+    save_tensors(tensors, folder / "adapter_model.safetensors")
+    is_causal_model = isinstance(trained.family, Text) and trained.family.prefix == prefix
     config = {
         "peft_type": "LORA",
+        "task_type": "CAUSAL_LM" if is_causal_model else None,
         "base_model_name_or_path": None if prefix else trained.base_name,
         "r": trained.lora.rank,
         "lora_alpha": trained.lora.alpha,

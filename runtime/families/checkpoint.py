@@ -9,13 +9,12 @@ from itertools import chain
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from runtime.errors import ModelError
 from runtime.families.backbone import Weight
 from runtime.families.base import Family
-from runtime.families.files import INDEX, ORIGIN, StoredTensors, read_json
+from runtime.families.files import INDEX, ORIGIN, StoredTensors, read_json, save_tensors
 from runtime.models import file_patterns
 
 WeightSource = Callable[[Weight], Tensor]
@@ -65,16 +64,18 @@ def random_weights(seed: int, device: torch.device) -> WeightSource:
 
 
 def model_files(family: Family, *, weights: bool) -> list[Path]:
-    patterns = file_patterns(weights=weights)
+    patterns = [*file_patterns(weights=weights), "additional_chat_templates/*.jinja"]
     return sorted(chain.from_iterable(map(family.folder.glob, patterns)))
 
 
 def save_model(family: Family, weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
     """Writes a model in the format it came in, with its tokenizer and frozen tensors."""
-    folder.mkdir(parents=True, exist_ok=True)
     for file in model_files(family, weights=False):
         if file.name not in (INDEX, ORIGIN):
-            shutil.copyfile(file, folder / file.name)
+            (copy := folder / file.relative_to(family.folder)).parent.mkdir(
+                parents=True, exist_ok=True
+            )
+            shutil.copyfile(file, copy)
     frozen: Iterable[tuple[str, Tensor]] = ()
     if any(family.folder.glob("*.safetensors")):
         base = StoredTensors(family.folder)
@@ -90,7 +91,7 @@ def write_tensors(
     files, shapes, dtypes, size = {}, {}, [], 0
     for number, shard in enumerate(_shards(tensors), 1):
         file_name = f"model-{number:05d}.safetensors"
-        save_file(shard, folder / file_name, metadata={"format": "pt"})
+        save_tensors(shard, folder / file_name)
         for name, tensor in shard.items():
             files[name], shapes[name] = file_name, tuple(tensor.shape)
             dtypes.append(tensor.dtype)

@@ -1,4 +1,4 @@
-"""Reads the files of a model folder."""
+"""Reads and writes the files of a model folder."""
 
 import json
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from runtime.errors import ModelError
@@ -32,6 +33,14 @@ def read_json(file: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ModelError(f"{file} must hold a JSON object")
     return content
+
+
+def save_tensors(tensors: dict[str, Tensor], file: Path) -> None:
+    """safetensors lets only the owner read, and a server or a colleague may be another user."""
+    file.touch()
+    mode = file.stat().st_mode
+    save_file(tensors, file, metadata={"format": "pt"})
+    file.chmod(mode)
 
 
 class StoredTensors:

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from safetensors import SafetensorError
-from safetensors.torch import save_file
 
 from runtime.config.engine import RefitSettings
 from runtime.errors import RefitError
+from runtime.families.files import save_tensors
 from runtime.refit.protocol import COLLECTIVE, MAPPED, Bucket, Descriptor, Link, Route
 from runtime.refit.relay import Relay
 from runtime.refit.transports import SharedBuffer, view_of
@@ -49,7 +49,7 @@ class Outlets:
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             file = self._folder / f"{bucket.entries[0].name}.safetensors"
-            save_file(tensors, file, metadata={"format": "pt"})
+            save_tensors(tensors, file)
         except (OSError, SafetensorError) as error:
             raise RefitError(
                 f"cannot write to refit.folder={self._folder.parent}: {error}"

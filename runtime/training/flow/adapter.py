@@ -6,11 +6,12 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from runtime.config.train import OptimizerSettings
 from runtime.errors import RunFolderError
+from runtime.families.files import save_tensors
 from runtime.families.flow.loading import first_factor
 from runtime.training.base import clipping
 
@@ -60,8 +61,8 @@ class Adapter:
         return norm
 
     def save(self, folder: Path) -> None:
-        save_file({n: w.cpu().clone() for n, w in self._weights.items()}, folder / WEIGHTS_FILE)
-        save_file(dict(self._adam.state[self._flat]), folder / _ADAM_FILE)
+        save_tensors({n: w.cpu().clone() for n, w in self._weights.items()}, folder / WEIGHTS_FILE)
+        save_tensors(dict(self._adam.state[self._flat]), folder / _ADAM_FILE)
 
     def load(self, folder: Path) -> None:
         stored = read_tensors(folder / WEIGHTS_FILE)
