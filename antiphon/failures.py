@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 from ray.exceptions import RayTaskError
+from ray.train.v2._internal.exceptions import RayTrainError, WorkerHealthCheckTimeoutError
 
 from deployments.client import DEATHS
 from runtime.errors import AntiphonError, ProcessLostError, RunFolderError, SettingsError
@@ -30,15 +31,25 @@ def explained(output: Path) -> Iterator[None]:
                 "or placement.reward_gpus."
             ) from None
         reasons = [c.strerror for c in causes if isinstance(c, OSError) and c.errno in _NO_ROOM]
-        # The libraries that write checkpoints report a full disk in words of their own.
+        # Libraries may report a full disk in words of their own.
         if reasons or (output.is_dir() and shutil.disk_usage(output).free < _NEARLY_NONE):
             raise RunFolderError(
                 f"cannot write to {output}: {[*reasons, 'No space left on device'][0]}. Make room, "
                 "and the same command resumes."
             ) from None
-        if any(isinstance(cause, DEATHS) for cause in causes):
+        if any(isinstance(cause, (*DEATHS, WorkerHealthCheckTimeoutError)) for cause in causes):
             raise ProcessLostError("the trainer or one of the run's actors died") from None
+        # The survivors may report a rank's death before Ray has noticed it.
+        raised = [cause for cause in causes if not isinstance(cause, RayTrainError)]
+        if raised and all(map(_is_from_a_collective, raised)):
+            reason = " ".join(str(raised[0]).split())[:300]
+            raise ProcessLostError(f"the trainer's ranks lost each other ({reason})") from None
         raise
+
+
+def _is_from_a_collective(error: BaseException) -> bool:
+    """gloo has no class of its own."""
+    return isinstance(error, torch.distributed.DistError) or "gloo/transport" in str(error)
 
 
 def _causes(error: object) -> Iterator[BaseException]:

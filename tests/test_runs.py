@@ -145,7 +145,7 @@ def test_after_a_kill_each_prompt_is_trained_exactly_once(tmp_path, models):
 
 def test_a_run_outlasts_kills_and_sigterm_and_ends_with_an_undisturbed_ones_weights(tmp_path):
     victims = ["policy", "trainer", "gateway", "rollouts"]
-    result = chaos(tmp_path, "agent", len(victims), 0, victims, "data.eval=null")
+    result = chaos(tmp_path, "agent", len(victims), 3, victims, "data.eval=null")
     assert result["same_weights"] and result["steps_with_a_gradient"]
     assert not result["samples_skipped_or_repeated"]
     assert result["sealed_rollouts"]["trained"] and not result["sealed_rollouts"]["lost"]

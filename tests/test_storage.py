@@ -1,19 +1,22 @@
 import dataclasses
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from ray.exceptions import RayTaskError
+from ray.train import WorkerGroupError
+from ray.train.v2._internal.exceptions import WorkerHealthCheckTimeoutError
 
 from antiphon.failures import explained
 from antiphon.prepare import fingerprints
 from antiphon.recipes import find_recipe
 from runtime.audio import Audio
 from runtime.backends import load_backend
-from runtime.errors import RunFolderError, SettingsError
+from runtime.errors import ProcessLostError, RunFolderError, SettingsError
 from runtime.recipe import load_recipe
 from runtime.storage import checksums, lease
 from runtime.storage.ledger import Entry
@@ -237,6 +240,26 @@ def test_a_replica_out_of_gpu_memory_is_one_clear_error(tmp_path):
     wrapped = RayTaskError("generate", "traceback", torch.OutOfMemoryError("CUDA out of memory"))
     with pytest.raises(SettingsError, match=r"engine\.cache_tokens"), explained(tmp_path):
         raise wrapped
+
+
+def test_a_rank_that_is_frozen_or_that_the_others_have_lost_counts_as_dead(tmp_path):
+    def failed(*errors):
+        return WorkerGroupError("failed", dict(enumerate(errors)))
+
+    def group_of(rank):
+        store = torch.distributed.FileStore(str(tmp_path / "store"), 2)
+        return torch.distributed.ProcessGroupGloo(store, rank, 2)
+
+    with ThreadPoolExecutor() as threads:
+        groups = list(threads.map(group_of, range(2)))
+    del groups[1]
+    with pytest.raises(RuntimeError) as lost:
+        groups[0].allreduce(torch.ones(1)).wait()
+    for error in (lost.value, WorkerHealthCheckTimeoutError("silent")):
+        with pytest.raises(ProcessLostError), explained(tmp_path):
+            raise failed(error)
+    with pytest.raises(WorkerGroupError), explained(tmp_path):
+        raise failed(lost.value, KeyError("a fault of its own"))
 
 
 def test_a_full_disk_is_one_clear_error():

@@ -1,4 +1,5 @@
 import dataclasses
+import resource
 
 import numpy as np
 import pytest
@@ -6,7 +7,8 @@ import torch
 
 from runtime import products
 from runtime.config.train import ObjectiveSettings
-from runtime.errors import TrainingError
+from runtime.errors import RunFolderError, TrainingError
+from runtime.families.files import save_tensors
 from runtime.objective import advantages
 from runtime.training import attention, head
 from runtime.training.grpo import GrpoStep
@@ -241,3 +243,16 @@ def test_leaving_the_device_between_steps_changes_nothing(models, dtype, tmp_pat
     expected = copy_of(step(step(resident)).weights())
     for trainer in (visitor, resumed):
         assert_same_tensors(copy_of(step(trainer).weights()), expected)
+
+
+def test_a_checkpoint_or_a_model_that_outgrows_its_room_is_one_clear_error(models, tmp_path):
+    trainer, limits = new_trainer(models["qwen3"]), resource.getrlimit(resource.RLIMIT_FSIZE)
+    big = {"zeros": torch.zeros(2**16)}
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**16, limits[1]))
+    try:
+        with pytest.raises(RunFolderError, match="cannot write a checkpoint"):
+            trainer.save(tmp_path)
+        with pytest.raises(RunFolderError, match=r"cannot write .*too large"):
+            save_tensors(big, tmp_path / "model.safetensors")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)

@@ -15,8 +15,7 @@ from runtime.imports import freeze_libraries, without_collections
 
 def work(job: Job) -> None:
     settings = job.settings
-    timeout = max(settings.train.timeout, settings.refit.start_timeout)
-    world = World(job.device, timeout, deterministic=settings.deterministic)
+    world = World(job.device, settings)
     if job.reinforcement:
         seat = Seat(ray.get_runtime_context().get_node_id(), gpu_uuid(world.device))
         world.ask(job.reinforcement.weight_sync.take_seats, world.gather(seat))

@@ -14,20 +14,22 @@ from ray.exceptions import RayTaskError
 from ray.train.collective import broadcast_from_rank_zero
 
 from deployments.client import unwrap
+from runtime.config.run import Settings
 from runtime.devices import claim_device
 from runtime.errors import AntiphonError
 
 
 class World:
-    def __init__(self, kind: str, timeout: float, *, deterministic: bool) -> None:
+    def __init__(self, kind: str, settings: Settings) -> None:
         context = ray.train.get_context()
         self.rank, self.size = context.get_world_rank(), context.get_world_size()
         if kind == "cuda":
             visible = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
             torch.cuda.set_device(visible.index(str(ray.get_gpu_ids()[0])))
         sharers = context.get_local_world_size()
-        self.device = claim_device(kind, sharers=sharers, deterministic=deterministic)
-        self.timeout, wait = timeout, timedelta(seconds=timeout)
+        self.device = claim_device(kind, sharers=sharers, deterministic=settings.deterministic)
+        self.timeout, refit = settings.train.timeout, settings.refit
+        wait = timedelta(seconds=self.timeout)
         dist.init_process_group(
             "nccl" if kind == "cuda" else "gloo",
             store=self._rendezvous(wait),
@@ -35,7 +37,12 @@ class World:
             world_size=self.size,
             timeout=wait,
         )
-        self._control = dist.new_group(backend="gloo", timeout=wait) if self.size > 1 else None
+        # Rank 0 waits for replicas under deadlines of their own, which must come first.
+        longer = wait + timedelta(seconds=3 * refit.start_timeout + refit.drain_timeout)
+        self._control, self._verdicts = (
+            dist.new_group(backend="gloo", timeout=timeout) if self.size > 1 else None
+            for timeout in (wait, longer)
+        )
 
     def gather[T](self, value: T) -> list[T]:
         values = [value] * self.size
@@ -58,7 +65,7 @@ class World:
                 if isinstance(outcome[0], RayTaskError):
                     raise
         if self.size > 1:
-            dist.broadcast_object_list(outcome, 0, self._control)
+            dist.broadcast_object_list(outcome, 0, self._verdicts)
         if isinstance(outcome[0], BaseException):
             raise outcome[0]
         result: T = outcome[0]

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from runtime.errors import ModelError
+from runtime.errors import ModelError, RunFolderError
 
 INDEX = "model.safetensors.index.json"
 ORIGIN = "antiphon.json"
@@ -39,7 +39,10 @@ def save_tensors(tensors: dict[str, Tensor], file: Path) -> None:
     """safetensors lets only the owner read, and a server or a colleague may be another user."""
     file.touch()
     mode = file.stat().st_mode
-    save_file(tensors, file, metadata={"format": "pt"})
+    try:
+        save_file(tensors, file, metadata={"format": "pt"})
+    except SafetensorError as error:  # It has removed what it wrote, so the disk may not look full.
+        raise RunFolderError(f"cannot write {file}: {error}") from None
     file.chmod(mode)
 
 

@@ -14,7 +14,9 @@ import torch
 from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing import ShardedTensor
 from torch import Tensor
+from torch.distributed.checkpoint import CheckpointException
 
+from runtime.errors import RunFolderError
 from runtime.training.shards import Part
 from runtime.training.stored import MOMENTS, UPDATES, WEIGHTS, StoredState
 
@@ -37,7 +39,14 @@ def save_state(optimizer: Any, parts: Sequence[Part], folder: Path) -> None:
     torch.distributed.all_reduce(updates, torch.distributed.ReduceOp.MAX)
     if torch.distributed.get_rank() == 0:
         tensors.append(sharded(UPDATES, (1, 1), (0, 0), updates))
-    dist_checkpointing.save({"state": tensors}, str(folder), validate_access_integrity=False)
+    try:
+        dist_checkpointing.save({"state": tensors}, str(folder), validate_access_integrity=False)
+    except CheckpointException as error:  # torch's writer drops the system's reason.
+        (reason, _), *_ = error.failures.values()
+        raise RunFolderError(
+            f"cannot write a checkpoint to {folder} ({reason}). If the disk or your quota is full, "
+            "make room, and the same command resumes."
+        ) from None
 
 
 @torch.no_grad()
