@@ -1,4 +1,4 @@
-"""Finds a model's files: in a local folder, or on the Hugging Face hub."""
+"""Finds a model's files, in a local folder or on the Hugging Face hub, and loads it whole."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,6 +28,20 @@ def model_folder(
     unwanted = ["*.fp16*"] if parts else [f"*/{p}" for p in patterns if p != "*.jinja"]
     refusal = ModelError(f"'{name}' is neither a folder nor a model that the hub gives you")
     return from_hub(name, refusal, allow_patterns=wanted, ignore_patterns=unwanted)
+
+
+def load_whole(kind: Any, folder: Path, **options: Any) -> Any:
+    """transformers would make up the tensors that the files lack, and only warn."""
+    try:
+        model, report = kind.from_pretrained(
+            folder, trust_remote_code=False, output_loading_info=True, **options
+        )
+    except OSError as error:
+        raise ModelError(f"cannot load {folder}: {' '.join(str(error).split())}") from None
+    # Speech encoders use that vector only to train themselves, and many are published without it.
+    if missing := sorted(key for key in report["missing_keys"] if "masked_spec_embed" not in key):
+        raise ModelError(f"{folder} lacks {len(missing)} of its tensors, such as {missing[0]}")
+    return model
 
 
 def from_hub(name: str, refusal: AntiphonError, **selection: Any) -> Path:

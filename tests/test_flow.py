@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 import antiphon
 from antiphon.prepare import fingerprints
@@ -32,6 +33,7 @@ from runtime.rewards.base import Sample
 from runtime.rewards.settings import PickScoreSettings, WhisperSettings
 from runtime.storage.ledger import Entry
 from runtime.storage.run_folder import RunFolder
+from runtime.summary import sample_lines
 from runtime.training.flow.trainer import FlowPack
 from runtime.trajectory import Version
 from tests.support import flow
@@ -420,6 +422,40 @@ def test_a_speech_reward_listens_for_what_the_row_says():
 def test_check_refuses(recipe, overrides, message):
     with pytest.raises(SettingsError, match=message):
         antiphon.check(recipe, *overrides)
+
+
+def test_a_text_encoder_that_lacks_a_tensor_is_refused(pipeline, tmp_path):
+    folder = shutil.copytree(pipeline, tmp_path / pipeline.name)
+    tensors = load_file(file := folder / "text_encoder/model.safetensors")
+    save_file({n: t for n, t in tensors.items() if "layers.0.mlp" not in n}, file)
+    with pytest.raises(ModelError, match=r"text_encoder lacks .*layers\.0\.mlp"):
+        load_flow_family(str(folder)).text_encoder(torch.device("cpu"), torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"_class_name": "FlowMatchHeunDiscreteScheduler"}, "has a FlowMatchHeun"),
+        ({"use_dynamic_shifting": True}, "use_dynamic_shifting"),
+        ({}, "has no text_encoder_3/"),
+    ],
+)
+def test_a_pipeline_that_could_not_run_as_meant_is_refused(change, message, pipelines, tmp_path):
+    skipped = shutil.ignore_patterns("text_encoder_3")
+    folder = shutil.copytree(pipelines["sd3"], tmp_path / "sd3", ignore=skipped)
+    file = folder / "scheduler/scheduler_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | change))
+    settings = settings_of(folder)
+    with pytest.raises(ModelError, match=message):
+        load_backend(settings.model).check(settings, stored=True)
+
+
+async def test_a_group_without_its_latents_logs_the_same(pipelines):
+    _, engine = await started(settings_of(pipelines["h3"]))
+    groups = await roll_out(engine)
+    light = [group.without_latents() for group in groups]
+    assert list(sample_lines(light)) == list(sample_lines(groups))
+    assert 100 * light[0].nbytes < groups[0].nbytes
 
 
 def test_a_pipeline_needs_a_text_encoder_but_sd3_can_do_without_t5(pipelines, tmp_path):

@@ -69,8 +69,15 @@ class FlowBackend:
             self.family.is_toy or settings.model.random_weights
         ):
             raise ModelError(f"{name} lists no text_encoder, so it cannot read a prompt")
-        if stored and not any((self.family.folder / "transformer").glob("*.safetensors")):
-            raise ModelError(f"{name} has no transformer/*.safetensors")
+        # A server may read the others from elsewhere.
+        for part in self.family.parts if settings.engine.kind == "embedded" else ["transformer"]:
+            holds_weights = not part.startswith("tokenizer") and not part.endswith("scheduler")
+            if (
+                stored
+                and holds_weights
+                and not any((self.family.folder / part).glob("*.safetensors"))
+            ):
+                raise ModelError(f"{name} has no {part}/*.safetensors")
 
     def describe(self, settings: Settings, longest_prompt: int, device: str) -> dict[str, Any]:
         assert settings.flow
@@ -159,7 +166,7 @@ class FlowBackend:
             raise SettingsError(
                 "model.random_weights: a server keeps the base model that it loaded"
             )
-        if any(reward.needs == "audio" for reward in settings.rewards):
+        if any(reward.needs == "audio" for reward in settings.all_rewards):
             raise SettingsError(
                 "sglang-diffusion returns no sound to reward; use the embedded engine"
             )

@@ -19,7 +19,7 @@ from transformers.models.mimi.modeling_mimi import MimiConv1d, MimiConvTranspose
 from runtime.audio import Waveform
 from runtime.devices import fused, has_fast_bfloat16
 from runtime.errors import ModelError
-from runtime.models import model_folder
+from runtime.models import load_whole, model_folder
 from runtime.trajectory import Ids
 
 # Padded audio in one forward pass. A CPU is fastest while the activations fit in its cache.
@@ -70,7 +70,7 @@ class Codec:
 def load_mimi(name: str, device: str | torch.device) -> Codec:
     """Loads Kyutai's Mimi from a folder or the hub."""
     device = torch.device(device)
-    model = MimiModel.from_pretrained(model_folder(name), dtype=_dtype(device))
+    model = load_whole(MimiModel, model_folder(name), dtype=_dtype(device))
     nn.Module.to(model, device)
     config = model.config
     if (config.use_causal_conv, config.pad_mode, config.trim_right_ratio) != (True, "constant", 1):

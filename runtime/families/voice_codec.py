@@ -10,7 +10,7 @@ from transformers import HiggsAudioV2TokenizerModel, MimiModel
 
 from runtime.audio import Waveform
 from runtime.families.codec import check_tensors, higgs_config
-from runtime.models import model_folder
+from runtime.models import load_whole, model_folder
 from runtime.trajectory import Ids
 
 Encoder = Callable[[Waveform, int, int], Ids]
@@ -21,7 +21,7 @@ _UNUSED = ("inited", "cluster_size", "embed_avg", "masked_spec_embed")
 
 
 def mimi_encoder(name: str, codebooks: int) -> Encoder:
-    model = MimiModel.from_pretrained(model_folder(name))
+    model = load_whole(MimiModel, model_folder(name))
     config = model.config
     return _encoder(
         lambda samples: model.encode(samples, num_quantizers=codebooks, return_dict=False)[0],

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from runtime.config.flow import FlowSettings
-from runtime.errors import EngineError, SettingsError
+from runtime.errors import EngineError, ModelError, SettingsError
 from runtime.families.files import read_json
 from runtime.pictures import Image, Pixels
 from runtime.trajectory import Output
@@ -27,6 +27,7 @@ Decoder = Callable[[Streams], list[Output]]
 Load = Callable[[str], Any]
 """Loads the diffusers model of that name in the pipeline."""
 
+_EULER = "FlowMatchEulerDiscreteScheduler"
 JOINT_ATTENTION = (
     *("attn.to_q", "attn.to_k", "attn.to_v", "attn.to_out.0"),
     *("attn.add_q_proj", "attn.add_k_proj", "attn.add_v_proj", "attn.to_add_out"),
@@ -55,6 +56,11 @@ class FlowFamily(ABC):
     def config_of(self, part: str) -> dict[str, Any]:
         name = "scheduler_config.json" if part.endswith("scheduler") else "config.json"
         return read_json(self.folder / part / name)
+
+    def check_scheduler(self) -> None:
+        """Another's sigmas would not be one for each Euler step."""
+        if (kind := self.config_of("scheduler").get("_class_name")) != _EULER:
+            raise ModelError(f"{self.folder} has a {kind}, and only {_EULER} is supported")
 
     @abstractmethod
     def check(self, flow: FlowSettings) -> None:

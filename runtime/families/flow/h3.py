@@ -16,6 +16,7 @@ from runtime.config.flow import FlowSettings
 from runtime.errors import SettingsError
 from runtime.families.flow import base
 from runtime.families.flow.base import LATENTS, Streams, Text, for_batch
+from runtime.models import load_whole
 from runtime.pictures import Video
 from runtime.trajectory import Output
 
@@ -115,7 +116,7 @@ class MiniMaxH3(base.FlowFamily):
         from transformers import AutoModel, AutoTokenizer
 
         tokenizer = AutoTokenizer.from_pretrained(self.folder / "tokenizer")
-        model = AutoModel.from_pretrained(self.folder / "text_encoder", dtype=dtype).language_model
+        model = load_whole(AutoModel, self.folder / "text_encoder", dtype=dtype).language_model
         # The last hidden state is normalised, so one layer more than is needed stays.
         del model.layers[_TEXT_LAYER + 1 :]
         model.to(device)

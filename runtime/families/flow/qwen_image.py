@@ -11,6 +11,7 @@ from runtime.config.flow import FlowSettings
 from runtime.families.flow import base
 from runtime.families.flow.base import LATENTS, Streams, Text, for_batch
 from runtime.families.flow.loading import diffusers_class
+from runtime.models import load_whole
 from runtime.trajectory import Output
 
 _MOST_PROMPT_TOKENS = 512
@@ -25,6 +26,7 @@ class QwenImage(base.FlowFamily):
 
     def check(self, flow: FlowSettings) -> None:
         base.check_image_size(flow, self._patch)
+        self.check_scheduler()
 
     def shapes(self, flow: FlowSettings) -> dict[str, tuple[int, ...]]:
         rows, columns = self._grid(flow)
@@ -59,8 +61,11 @@ class QwenImage(base.FlowFamily):
         return guided * ratio
 
     def text_encoder(self, device: torch.device, dtype: torch.dtype) -> base.Encoder:
+        from transformers import Qwen2_5_VLForConditionalGeneration as Reader
+
+        reader = load_whole(Reader, self.folder / "text_encoder", dtype=dtype)
         pipeline = diffusers_class({"_class_name": "QwenImagePipeline"}).from_pretrained(
-            self.folder, dtype=dtype, transformer=None, vae=None
+            self.folder, text_encoder=reader, transformer=None, vae=None
         )
         pipeline.to(device)
 

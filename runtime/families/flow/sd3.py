@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from runtime.config.flow import FlowSettings
-from runtime.errors import SettingsError
+from runtime.errors import ModelError, SettingsError
 from runtime.families.flow import base
 from runtime.families.flow.base import LATENTS, Streams, Text, for_batch
 from runtime.families.flow.loading import diffusers_class
+from runtime.models import load_whole
 from runtime.trajectory import Output
 
 
@@ -29,6 +30,9 @@ class StableDiffusion3(base.FlowFamily):
         base.check_image_size(flow, patch)
         if max(flow.height, flow.width) > (largest := patch * self.config["pos_embed_max_size"]):
             raise SettingsError(f"flow.height and flow.width are at most {largest} for this model")
+        self.check_scheduler()
+        if self.config_of("scheduler").get("use_dynamic_shifting"):
+            raise ModelError(f"{self.folder}: SD3 with use_dynamic_shifting is not supported")
 
     def shapes(self, flow: FlowSettings) -> dict[str, tuple[int, ...]]:
         scale = self._scale()
@@ -73,9 +77,19 @@ class StableDiffusion3(base.FlowFamily):
         return [{LATENTS: flows} for flows in output.sample.float().chunk(len(texts))]
 
     def text_encoder(self, device: torch.device, dtype: torch.dtype) -> base.Encoder:
+        from transformers import CLIPTextModelWithProjection, T5EncoderModel
+
+        kinds = {"text_encoder_3": T5EncoderModel}
+        readers = {
+            part: load_whole(
+                kinds.get(part, CLIPTextModelWithProjection), self.folder / part, dtype=dtype
+            )
+            for part in self.parts
+            if part.startswith("text_encoder")
+        }
         absent = dict.fromkeys({*self.known_parts} - {*self.parts} | {"transformer", "vae"})
         pipeline = diffusers_class({"_class_name": "StableDiffusion3Pipeline"}).from_pretrained(
-            self.folder, dtype=dtype, **absent
+            self.folder, **readers, **absent
         )
         pipeline.to(device)
         # Without T5, diffusers reads the width of its zeros from the absent transformer.

@@ -12,6 +12,7 @@ from transformers import AutoFeatureExtractor, AutoModelForAudioXVector
 
 from runtime.audio import Audio, InvalidAudioError, Waveform
 from runtime.batching import Batcher
+from runtime.models import load_whole
 from runtime.rewards.base import Sample
 from runtime.rewards.speech.waveform import RATE, read_waveform, why_not_speech
 from runtime.trajectory import Score
@@ -23,9 +24,7 @@ class SpeakerReward:
     """Clips are embedded one by one: these models' first norm would count a batch's padding."""
 
     def __init__(self, folder: Path, device: str, timeout: float) -> None:
-        self._model = AutoModelForAudioXVector.from_pretrained(folder, trust_remote_code=False).to(
-            device
-        )
+        self._model = load_whole(AutoModelForAudioXVector, folder).to(device)
         self._features = AutoFeatureExtractor.from_pretrained(folder, trust_remote_code=False)
         self._device, self._timeout = device, timeout
         self._in_turn = Batcher[Sample, Score](lambda group: list(map(self._score, group)), 1)

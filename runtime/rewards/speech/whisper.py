@@ -23,7 +23,7 @@ from transformers import (
 from runtime.audio import Waveform
 from runtime.devices import fused, has_fast_bfloat16
 from runtime.errors import RewardError
-from runtime.models import model_folder
+from runtime.models import load_whole, model_folder
 from runtime.rewards.speech.waveform import RATE, Speech, split_at_pauses, why_not_speech
 
 _FULL_WINDOW = 30 * RATE
@@ -78,7 +78,7 @@ class Whisper:
         self._device = torch.device(device)
         self._dtype = _fastest_dtype(self._device)
         if forced_tokens is None:
-            model = WhisperForConditionalGeneration.from_pretrained(folder, dtype=self._dtype)
+            model = load_whole(WhisperForConditionalGeneration, folder, dtype=self._dtype)
         else:
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(0)
