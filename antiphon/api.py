@@ -95,6 +95,8 @@ def evaluate(
         from runtime.storage.run_folder import RunFolder
 
     origin = origin_of(Path(run))
+    if origin and checkpoint not in ("best", origin.step):
+        raise SettingsError(f"{run} is an export of step {origin.step}; drop --checkpoint")
     folder = RunFolder((origin.run if origin else Path(run)).absolute())
     is_gone = origin and not folder.path.exists()
     if is_gone and not recipe:

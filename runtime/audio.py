@@ -13,7 +13,8 @@ from runtime.errors import AntiphonError
 from runtime.imports import naming_extras
 
 Waveform = NDArray[np.float32]
-_FFMPEG_SUFFIXES = (".aac", ".m4a", ".mp4", ".webm", ".wma")
+# libsndfile guesses the length of an MP3 that does not state it, and may cut it short.
+_FFMPEG_SUFFIXES = (".aac", ".m4a", ".mp3", ".mp4", ".webm", ".wma")
 
 
 class InvalidAudioError(AntiphonError, ValueError):
@@ -36,14 +37,18 @@ class Audio:
 
     @classmethod
     def read(cls, file: Path) -> Self:
-        """Reads any common format. Those that libsndfile lacks, FFmpeg turns into WAV."""
-        if file.suffix.lower() not in _FFMPEG_SUFFIXES:
-            return cls(file.read_bytes())
+        """Reads any common format."""
+        data = file.read_bytes()
+        return cls.decode(data) if file.suffix.lower() in _FFMPEG_SUFFIXES else cls(data)
+
+    @classmethod
+    def decode(cls, data: bytes) -> Self:
+        """FFmpeg turns the first soundtrack into WAV. Without one, the result has no bytes."""
         with naming_extras():
             import av
 
         try:
-            with av.open(io.BytesIO(file.read_bytes()), "r") as clip:
+            with av.open(io.BytesIO(data), "r") as clip:
                 rate, planar = clip.streams.audio[0].rate, av.AudioResampler("fltp")
                 frames = [f for frame in clip.decode(audio=0) for f in planar.resample(frame)]
             channels: Waveform = np.hstack([frame.to_ndarray() for frame in frames], dtype="f4")

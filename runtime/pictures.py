@@ -28,10 +28,17 @@ class Image:
         return cls(file.getvalue())
 
     def pixels(self) -> Pixels:
-        """[height, width, 3]."""
+        """[height, width, 3], as a viewer shows it: upright, and on white where it is clear."""
         import PIL.Image
+        import PIL.ImageOps
 
-        return np.array(PIL.Image.open(io.BytesIO(self.data)).convert("RGB"))
+        image = PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(self.data)))
+        if image.mode.startswith("I;16"):  # Pillow would clip it to 8 bits, and not scale it.
+            image = PIL.Image.fromarray((np.array(image) >> 8).astype(np.uint8))
+        if image.has_transparency_data:
+            white = PIL.Image.new("RGBA", image.size, "white")
+            image = PIL.Image.alpha_composite(white, image.convert("RGBA"))
+        return np.array(image.convert("RGB"))
 
 
 @dataclass(frozen=True)

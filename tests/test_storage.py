@@ -1,5 +1,6 @@
 import dataclasses
 import os
+import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -7,10 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from ray.exceptions import RayTaskError
+from ray.exceptions import ActorDiedError, RayTaskError
 from ray.train import WorkerGroupError
 from ray.train.v2._internal.exceptions import WorkerHealthCheckTimeoutError
 
+from actors.trainer.world import World
 from antiphon.failures import explained
 from antiphon.prepare import fingerprints
 from antiphon.recipes import find_recipe
@@ -260,6 +262,17 @@ def test_a_rank_that_is_frozen_or_that_the_others_have_lost_counts_as_dead(tmp_p
             raise failed(error)
     with pytest.raises(WorkerGroupError), explained(tmp_path):
         raise failed(lost.value, KeyError("a fault of its own"))
+
+
+def test_a_death_behind_an_actor_is_not_sent_to_the_other_ranks(tmp_path, monkeypatch):
+    def ask():
+        raise RayTaskError("commit", "traceback", ActorDiedError()).as_instanceof_cause()
+
+    world = World.__new__(World)
+    vars(world).update(rank=0, size=2, gather=lambda _: None, _verdicts=None)
+    monkeypatch.setattr(torch.distributed, "broadcast_object_list", lambda x, *_: pickle.dumps(x))
+    with pytest.raises(ProcessLostError), explained(tmp_path):
+        world.lead(ask)
 
 
 def test_a_full_disk_is_one_clear_error():

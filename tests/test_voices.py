@@ -1,11 +1,13 @@
 import json
 
+import av
 import numpy as np
 import pytest
 import soundfile
 import torch
 
 from antiphon.recipes import find_recipe
+from runtime.audio import Audio
 from runtime.config.train import ObjectiveSettings
 from runtime.engines.base import Request
 from runtime.errors import DataError, ModelError
@@ -75,11 +77,23 @@ def test_higgs_own_codec_gives_a_frame_for_each_40_ms_and_needs_all_its_tensors(
         ("higgs", {"reference_text": "w4"}, "no `reference_audio`"),
         ("higgs", {"reference_audio": "absent.wav"}, "does not exist"),
         ("higgs", {"reference_audio": "rows.jsonl"}, "is not an audio file"),
-        ("higgs", {"reference_audio": "long.wav"}, "lasts 61 s"),
+        ("higgs", {"reference_audio": "long.wav"}, "lasts 61.0 s"),
+        ("higgs", {"reference_audio": "silent.wav"}, "is silent"),
         ("qwen3", {"reference_audio": "long.wav"}, "cannot clone"),
     ],
 )
 def test_a_bad_reference_is_reported_by_line(tmp_path, models, name, row, message):
     soundfile.write(tmp_path / "long.wav", np.zeros(61 * 8000), 8000)
+    soundfile.write(tmp_path / "silent.wav", np.zeros(8000), 8000)
     with pytest.raises(DataError, match=f"line 1: .*{message}"):
         load(tmp_path, load_family(str(models[name])), **row)
+
+
+def test_an_mp3_that_does_not_state_its_length_is_read_whole(tmp_path):
+    loud = np.random.default_rng(0).normal(0, 0.2, (1, 44100)).astype(np.float32)
+    with av.open(tmp_path / "voice.mp3", "w", options={"write_xing": "0"}) as file:
+        track = file.add_stream("libmp3lame", 44100, {"abr": "1", "b": "96k"}, layout="mono")
+        frame = av.AudioFrame.from_ndarray(np.pad(loud, [(0, 0), (0, 3 * 44100)]), "fltp", "mono")
+        frame.sample_rate, frame.pts = 44100, 0
+        file.mux([*track.encode(frame), *track.encode()])
+    assert Audio.read(tmp_path / "voice.mp3").seconds == pytest.approx(4, abs=0.1)

@@ -47,7 +47,7 @@ class FlowSettings(Section):
     aspect_ratio: Literal["21:9", "16:9", "4:3", "1:1", "3:4", "9:16"] = "16:9"
     """Of a video. Quote it: YAML reads a bare 16:9 as a number."""
     short_edge: PositiveInt = 768
-    """Of a video, in pixels."""
+    """Of a video, in pixels. H3 rounds both edges to 32, and shrinks them to 768 x 1344's area."""
     seconds: Annotated[float, Field(ge=0.5, le=15)] = 4
     """Of a video. It is rounded up to a length that the model can make."""
     batch: PositiveInt = 16

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from runtime.audio import Audio, InvalidAudioError
+from runtime.audio import Audio
 from runtime.data.rows import Rows
 from runtime.data.voices import VoiceEncoder, add_voice
 from runtime.errors import DataError
@@ -51,13 +51,10 @@ class Dataset:
     def encode_voices(self, encode: VoiceEncoder) -> None:
         """Encodes each distinct file once, so that engine and trainer get the same codes."""
         for file in dict.fromkeys(self.voices.values()):
-            try:
-                self.codes[file] = encode(*Audio.read(file).waveform())
-            except InvalidAudioError as error:
-                raise DataError(f"{file}: {error}") from None
+            self.codes[file] = encode(*Audio.read(file).waveform())
         for index, file in self.voices.items():
             if (self[index].tokens == PLACEHOLDER).sum() != len(self.codes[file]):
-                raise DataError(f"{file} is not as long as its header says; save it again")
+                raise DataError(f"{file} has changed since it was checked")
 
     @property
     def longest(self) -> int:

@@ -6,13 +6,15 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
+import numpy as np
 import soundfile
 
-from runtime.audio import Audio, Waveform
+from runtime.audio import Audio, InvalidAudioError, Waveform
 from runtime.errors import DataError
 from runtime.trajectory import Ids, Row
 
-_LONGEST_SECONDS = 60
+_SHORTEST_SECONDS, _LONGEST_SECONDS = 0.1, 60
+_SILENCE = 1e-3
 
 VoiceEncoder = Callable[[Waveform, int], Ids]
 """From mono samples and their rate to rows of codes."""
@@ -49,14 +51,17 @@ def measure(file: Path) -> tuple[int, int]:
     """Returns a reference's samples and their rate."""
     try:
         return _measure(file, file.stat().st_mtime_ns)
-    except (OSError, soundfile.LibsndfileError):
+    except (OSError, soundfile.LibsndfileError, InvalidAudioError):
         reason = "is not an audio file" if file.exists() else "does not exist"
         raise DataError(f"`reference_audio` {file} {reason}") from None
 
 
 @lru_cache(maxsize=1 << 16)
 def _measure(file: Path, _modified: int) -> tuple[int, int]:
-    header = soundfile.info(io.BytesIO(Audio.read(file).data))
-    if not 0 < header.duration <= _LONGEST_SECONDS:
-        raise DataError(f"{file} lasts {header.duration:.0f} s; use up to {_LONGEST_SECONDS} s")
-    return header.frames, header.samplerate
+    audio = Audio.read(file)
+    if (seconds := soundfile.info(io.BytesIO(audio.data)).duration) > _LONGEST_SECONDS:
+        raise DataError(f"{file} lasts {seconds:.1f} s; use up to {_LONGEST_SECONDS} s")
+    waveform, rate = audio.waveform()
+    if len(waveform) < _SHORTEST_SECONDS * rate or np.ptp(waveform) < _SILENCE:
+        raise DataError(f"{file} is silent, or shorter than {_SHORTEST_SECONDS} s")
+    return len(waveform), rate

@@ -51,21 +51,31 @@ def score_file(settings: Settings, file: Path) -> Iterator[dict[str, Any]]:
 
 
 def _check(row: Row, needs: set[str | None]) -> None:
-    if not {"completion", *_MEDIA} & row.keys():
+    media = _media_of(row)
+    if not (media or "completion" in row):
         raise DataError("the row needs a `completion`, or an `audio`, `image` or `video` path")
     if ("text" in needs or "completion" in row) and not isinstance(row.get("completion"), str):
         raise DataError("the row needs a `completion` text")
-    if "frames" in needs and not {"image", "video"} & row.keys():
+    if "frames" in needs and not {"image", "video"} & media.keys():
         raise DataError("the row needs an `image` or a `video` path")
-    for key in _MEDIA.keys() & {*needs, *row}:
-        if not isinstance(row.get(key), str):
-            raise DataError(f"the row needs {'a' if key == 'video' else 'an'} `{key}` path")
-        if not Path(row[key]).is_file():
-            raise DataError(f"there is no file {row[key]}")
+    if "audio" in needs and not {"audio", "video"} & media.keys():
+        raise DataError("the row needs an `audio` path, or a `video` with sound")
+    for key, path in media.items():
+        if not isinstance(path, str):
+            raise DataError(f"`{key}` must be a path")
+        if not Path(path).is_file():
+            raise DataError(f"there is no file {path}")
+
+
+def _media_of(row: Row) -> dict[str, Any]:
+    return {key: row[key] for key in _MEDIA if row.get(key) not in (None, "")}
 
 
 def _sample(row: Row) -> Sample:
-    media = {k: read(Path(row[k])) for k, read in _MEDIA.items() if k in row}
+    media = {key: _MEDIA[key](Path(path)) for key, path in _media_of(row).items()}
+    if "video" in media and "audio" not in media:
+        sound = Audio.decode(media["video"].data)
+        media["audio"] = sound if sound.data else None
     return Sample.of(row, Output(row.get("completion"), **media))
 
 

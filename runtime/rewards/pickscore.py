@@ -1,14 +1,17 @@
 """PickScore: how much people would prefer a picture for its prompt. A video is its frames' mean."""
 
 import asyncio
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from statistics import fmean
 
 import torch
 from transformers import AutoTokenizer, CLIPImageProcessorPil, CLIPModel
 
 from runtime.batching import Batcher
-from runtime.models import model_folder
+from runtime.models import load_whole, model_folder
 from runtime.pictures import Pixels
 from runtime.rewards.base import Sample
 from runtime.trajectory import Score
@@ -21,8 +24,7 @@ class PickScore:
     def __init__(self, name: str, device: str, batch_size: int) -> None:
         folder = model_folder(name)
         self._device, self._batch_size = device, batch_size
-        self._model = CLIPModel.from_pretrained(folder, dtype=torch.float32)
-        torch.nn.Module.to(self._model, device)
+        self._model = load_whole(CLIPModel, folder, dtype=torch.float32).to(device)
         self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         self._processor = CLIPImageProcessorPil.from_pretrained(folder)
 
@@ -62,10 +64,24 @@ class PickScoreReward:
         try:
             async with asyncio.timeout(self._timeout):
                 decoding = (asyncio.to_thread(sample.frames, self._frames) for sample in samples)
-                clips = await asyncio.gather(*decoding)
-                pairs = zip(samples, clips, strict=True)
-                scores = iter(await self._model([(str(s.prompt), f) for s, c in pairs for f in c]))
+                clips = await asyncio.gather(*decoding, return_exceptions=True)
+                pairs = [
+                    (str(sample.prompt), frame)
+                    for sample, clip in zip(samples, clips, strict=True)
+                    for frame in (() if isinstance(clip, BaseException) else clip)
+                ]
+                scores = iter(await self._model(pairs))
         except Exception as error:
-            return [Score(None, f"{type(error).__name__}: {error}")] * len(samples)
-        means = torch.tensor([sum(next(scores) for _ in clip) / len(clip) for clip in clips])
-        return [Score(float(m)) if m.isfinite() else Score(None, "not finite") for m in means]
+            return [_failed(error)] * len(samples)
+        return [
+            _failed(clip) if isinstance(clip, BaseException) else _mean(islice(scores, len(clip)))
+            for clip in clips
+        ]
+
+
+def _failed(error: BaseException) -> Score:
+    return Score(None, f"{type(error).__name__}: {error}")
+
+
+def _mean(scores: Iterable[float]) -> Score:
+    return Score(mean) if math.isfinite(mean := fmean(scores)) else Score(None, "not finite")
