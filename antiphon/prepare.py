@@ -36,7 +36,7 @@ def check_inputs(settings: Settings) -> Inputs:
     if settings.rollout.group < 2:
         raise SettingsError("rollout.group=1 gives no advantage to learn from; use at least 2")
     backend = check_parts(settings)
-    _refuse_leak(settings.data.train, settings.data.eval)
+    _refuse_leak("data.train", settings.data.train, settings.data.eval)
     rows = _checked_rows(settings.data.train, settings, settings.rewards)
     used = _drawn(settings, len(rows))
     prompts = _prompts(rows, used, settings.rollout.max_length, settings, backend)
@@ -86,6 +86,7 @@ def check_demonstrations(settings: Settings, backend: Backend) -> tuple[Dataset,
     if settings.sft is None:
         return None
     file = settings.sft.data or settings.data.train
+    _refuse_leak("sft.data" if settings.sft.data else "data.train", file, settings.data.eval)
     return backend.demonstrations(read_rows(file, settings.data.column))
 
 
@@ -112,13 +113,13 @@ def fingerprints(settings: Settings, backend: Backend, *datasets: Dataset | None
     }
 
 
-def _refuse_leak(train: Path, held_out: Path | None) -> None:
+def _refuse_leak(key: str, train: Path, held_out: Path | None) -> None:
     """Naming the same source twice is taken as meant."""
     if held_out and held_out != train:
         trained = {file.resolve() for file in data_files(train)}
         if shared := [file for file in data_files(held_out) if file.resolve() in trained]:
             raise SettingsError(
-                f"data.train and data.eval both take in {shared[0]}, so it would not be held out. "
+                f"{key} and data.eval both take in {shared[0]}, so it would not be held out. "
                 "Move it, or name the files by a pattern such as train-*.jsonl."
             )
 

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
+
 from runtime.errors import AntiphonError, ModelError
 
 _DESCRIPTION_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
@@ -36,7 +38,7 @@ def load_whole(kind: Any, folder: Path, **options: Any) -> Any:
         model, report = kind.from_pretrained(
             folder, trust_remote_code=False, output_loading_info=True, **options
         )
-    except OSError as error:
+    except (OSError, SafetensorError) as error:
         raise ModelError(f"cannot load {folder}: {' '.join(str(error).split())}") from None
     # Speech encoders use that vector only to train themselves, and many are published without it.
     if missing := sorted(key for key in report["missing_keys"] if "masked_spec_embed" not in key):

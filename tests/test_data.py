@@ -239,6 +239,14 @@ def test_a_folder_neither_gains_nor_loses_rows_in_silence(tmp_path, models, othe
         prepare.check_inputs(load_recipe(write_recipe(tmp_path, models["qwen3"]), overrides))
 
 
+def test_a_warm_start_cannot_take_in_the_held_out_file(tmp_path, models):
+    (folder := tmp_path / "data").mkdir()
+    write_lines(folder / "held-out.jsonl", [{"prompt": "w4", "completion": "w5"}])
+    overrides = [f"sft.data={folder}", "sft.steps=1", f"data.eval={folder / 'held-out.jsonl'}"]
+    with pytest.raises(SettingsError, match=r"sft\.data and data\.eval both take in"):
+        prepare.check_inputs(load_recipe(write_recipe(tmp_path, models["qwen3"]), overrides))
+
+
 def test_each_epoch_draws_every_row_once_in_its_own_order():
     epochs = [[order.draw(0, 20, 20 * epoch + i) for i in range(20)] for epoch in range(2)]
     for epoch, draws in enumerate(epochs):

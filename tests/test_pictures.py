@@ -7,7 +7,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import antiphon
-from runtime.errors import ModelError
+from runtime.errors import DataError, ModelError
 from runtime.pictures import Image, Video
 from tests.support.flow import write_clip
 
@@ -37,6 +37,8 @@ def test_a_video_is_scored_with_its_sound_and_a_blank_cell_is_no_file(tmp_path):
     rows = [{"video": "sound.mp4", "image": ""}, {"video": "mute.mp4"}]
     heard, mute = score(tmp_path, rows, f"{{kind: python, function: '{tmp_path}/hear.py:f'}}")
     assert heard["reward"] == pytest.approx(2, abs=0.2) and mute["reward"] == -1
+    with pytest.raises(DataError, match=r"row 2: .*a `video` with sound"):
+        score(tmp_path, rows, "{kind: duration}")
 
 
 def test_pickscore_fails_only_a_broken_image_and_needs_all_its_tensors(tmp_path):

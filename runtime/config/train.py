@@ -104,7 +104,7 @@ class TrainSettings(OptimizerSettings):
     """Keeps only each layer's input, and computes the rest again for the gradient."""
     parallel: ParallelSettings = ParallelSettings()
     lora: LoraSettings | None = None
-    """Trains adapters, and freezes the model. A number stands for its `rank`."""
+    """Trains adapters, and freezes the model. A number sets its `rank`, and leaves `alpha`."""
     timeout: PositiveFloat = 1800
     """Seconds that a trainer rank waits for the others."""
 

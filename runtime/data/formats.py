@@ -108,7 +108,7 @@ def _parquet(file: Path, column: str) -> Iterator[tuple[int, Any]]:
         rows = table.to_pylist()
     except ArrowException as error:
         raise DataError(f"{file} is not a readable Parquet file: {error}") from None
-    for name in [field.name for field in table.schema if field.type.num_fields]:
+    for name in [field.name for field in table.schema if "struct<" in str(field.type)]:
         for row in rows:
             row[name] = _without_padding(row[name])
     yield from enumerate(rows, 1)

@@ -13,7 +13,7 @@ from runtime.trajectory import Row
 
 Rows = dict[Place, Row]
 _MEDIA = frozenset({"audio", "image", "video", "reference_audio"})
-_CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+_CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:.*\}\s*\]\s*\Z""", re.DOTALL)
 
 
 def read_rows(path: Path, column: str = "prompt", media: Collection[str] = ()) -> Rows:

@@ -5,10 +5,8 @@ import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
-from safetensors import SafetensorError
-
 from runtime.config.engine import RefitSettings
-from runtime.errors import RefitError
+from runtime.errors import RefitError, RunFolderError
 from runtime.families.files import save_tensors
 from runtime.refit.protocol import COLLECTIVE, MAPPED, Bucket, Descriptor, Link, Route
 from runtime.refit.relay import Relay
@@ -50,7 +48,7 @@ class Outlets:
             self._folder.mkdir(parents=True, exist_ok=True)
             file = self._folder / f"{bucket.entries[0].name}.safetensors"
             save_tensors(tensors, file)
-        except (OSError, SafetensorError) as error:
+        except (OSError, RunFolderError) as error:
             raise RefitError(
                 f"cannot write to refit.folder={self._folder.parent}: {error}"
             ) from None

@@ -58,13 +58,13 @@ def _check(row: Row, needs: set[str | None]) -> None:
         raise DataError("the row needs a `completion` text")
     if "frames" in needs and not {"image", "video"} & media.keys():
         raise DataError("the row needs an `image` or a `video` path")
-    if "audio" in needs and not {"audio", "video"} & media.keys():
-        raise DataError("the row needs an `audio` path, or a `video` with sound")
     for key, path in media.items():
         if not isinstance(path, str):
             raise DataError(f"`{key}` must be a path")
         if not Path(path).is_file():
             raise DataError(f"there is no file {path}")
+    if "audio" in needs and "audio" not in media and not _sample(row).audio:
+        raise DataError("the row needs an `audio` path, or a `video` with sound")
 
 
 def _media_of(row: Row) -> dict[str, Any]:
