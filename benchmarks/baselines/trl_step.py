@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Traine
 from trl import GRPOConfig, GRPOTrainer
 from work import DEVICE, DTYPE, FOLDER, LENGTHS, SETTINGS, Clock, now
 
-ROWS_A_MICROBATCH = 16
+MOST_ROWS_A_MICROBATCH = 16
 
 
 def main() -> None:
@@ -27,12 +27,14 @@ def main() -> None:
     with torch.device(DEVICE):
         config = AutoConfig.from_pretrained(FOLDER / "model")
         model = AutoModelForCausalLM.from_config(config, dtype=DTYPE)
+    samples = rollout["prompts"] * rollout["group"]
+    microbatch = max(n for n in range(1, MOST_ROWS_A_MICROBATCH + 1) if samples % n == 0)
     settings = GRPOConfig(
         output_dir=str(FOLDER / "trl"),
         max_steps=len(LENGTHS),
         num_generations=rollout["group"],
-        per_device_train_batch_size=ROWS_A_MICROBATCH,
-        gradient_accumulation_steps=rollout["prompts"] * rollout["group"] // ROWS_A_MICROBATCH,
+        per_device_train_batch_size=microbatch,
+        gradient_accumulation_steps=samples // microbatch,
         max_completion_length=rollout["max_length"],
         # With no end token it runs to the full length, and needs no processor that forbids one.
         generation_kwargs={"eos_token_id": model.config.vocab_size},
