@@ -59,3 +59,7 @@ class TrainingError(AntiphonError):
 
 class Terminated(KeyboardInterrupt):
     """SIGTERM. Unlike Ctrl-C, it leaves the trainer time for a checkpoint."""
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"

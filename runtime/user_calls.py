@@ -21,8 +21,8 @@ from typing import Any
 
 import numpy as np
 
+from runtime.errors import describe
 from runtime.trajectory import Score
-from runtime.user_code import describe
 
 # A call that was given up is looked at this often, and is spinning if it used that share of a core.
 _WATCH_SECONDS, _SPINNING = 10.0, 0.005

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from runtime.errors import SettingsError
+from runtime.errors import SettingsError, describe
 from runtime.imports import naming_extras, without_collections
 from runtime.storage.checksums import fingerprint
 
@@ -80,7 +80,3 @@ def _import_file(path: Path) -> ModuleType:
     sys.path.append(str(path.parent))
     spec.loader.exec_module(module)
     return module
-
-
-def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}"

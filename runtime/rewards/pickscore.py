@@ -11,6 +11,7 @@ import torch
 from transformers import AutoTokenizer, CLIPImageProcessorPil, CLIPModel
 
 from runtime.batching import Batcher
+from runtime.errors import describe
 from runtime.models import load_whole, model_folder
 from runtime.pictures import Pixels
 from runtime.rewards.base import Sample
@@ -80,7 +81,7 @@ class PickScoreReward:
 
 
 def _failed(error: BaseException) -> Score:
-    return Score(None, f"{type(error).__name__}: {error}")
+    return Score(None, describe(error))
 
 
 def _mean(scores: Iterable[float]) -> Score:

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
 from runtime.audio import InvalidAudioError
-from runtime.errors import DataError
+from runtime.errors import DataError, describe
 from runtime.rewards.base import Sample
 from runtime.rewards.speech.error_rate import Script
 from runtime.rewards.speech.waveform import Speech, read_waveform, why_not_speech
@@ -66,7 +66,7 @@ def isolate_failures(
         return list(transcribe(clips))
     except Exception as error:
         if len(clips) == 1:
-            return [Failure(f"{type(error).__name__}: {error}")]
+            return [Failure(describe(error))]
     middle = len(clips) // 2
     return [
         *isolate_failures(transcribe, clips[:middle]),

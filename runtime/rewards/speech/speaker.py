@@ -12,6 +12,7 @@ from transformers import AutoFeatureExtractor, AutoModelForAudioXVector
 
 from runtime.audio import Audio, InvalidAudioError, Waveform
 from runtime.batching import Batcher
+from runtime.errors import describe
 from runtime.models import load_whole
 from runtime.rewards.base import Sample
 from runtime.rewards.speech.waveform import RATE, read_waveform, why_not_speech
@@ -35,7 +36,7 @@ class SpeakerReward:
             async with asyncio.timeout(self._timeout):
                 return await self._in_turn(samples)
         except Exception as error:
-            return [Score(None, f"{type(error).__name__}: {error}")] * len(samples)
+            return [Score(None, describe(error))] * len(samples)
 
     def _score(self, sample: Sample) -> Score:
         wanted = self._voice(Path(sample.row["reference_audio"]))
