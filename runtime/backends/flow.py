@@ -70,13 +70,10 @@ class FlowBackend:
         ):
             raise ModelError(f"{name} lists no text_encoder, so it cannot read a prompt")
         # A server may read the others from elsewhere.
-        for part in self.family.parts if settings.engine.kind == "embedded" else ["transformer"]:
-            holds_weights = not part.startswith("tokenizer") and not part.endswith("scheduler")
-            if (
-                stored
-                and holds_weights
-                and not any((self.family.folder / part).glob("*.safetensors"))
-            ):
+        parts = self.family.parts if settings.engine.kind == "embedded" else ["transformer"]
+        models = (p for p in parts if not (p.startswith("tokenizer") or p.endswith("scheduler")))
+        for part in models if stored else ():
+            if not any((self.family.folder / part).glob("*.safetensors")):
                 raise ModelError(f"{name} has no {part}/*.safetensors")
 
     def describe(self, settings: Settings, longest_prompt: int, device: str) -> dict[str, Any]:

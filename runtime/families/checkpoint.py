@@ -72,9 +72,8 @@ def save_model(family: Family, weights: Iterable[tuple[str, Tensor]], folder: Pa
     """Writes a model in the format it came in, with its tokenizer and frozen tensors."""
     for file in model_files(family, weights=False):
         if file.name not in (INDEX, ORIGIN):
-            (copy := folder / file.relative_to(family.folder)).parent.mkdir(
-                parents=True, exist_ok=True
-            )
+            copy = folder / file.relative_to(family.folder)
+            copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, copy)
     frozen: Iterable[tuple[str, Tensor]] = ()
     if any(family.folder.glob("*.safetensors")):
