@@ -1,6 +1,6 @@
 """The peak memory of each process while a large model is loaded, refitted, saved and exported.
 
-python benchmarks/host_memory.py 12 24
+python benchmarks/host_memory.py 12 30
 
 Each number is a count of layers of Higgs 4B's width. The run is on the CPU, with LoRA.
 """
