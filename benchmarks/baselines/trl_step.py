@@ -1,4 +1,7 @@
-"""TRL's GRPO step, generating with transformers."""
+"""TRL's GRPO step, generating with transformers.
+
+With the argument `float32` it keeps fp32 weights and Adam state, as ours does, under autocast.
+"""
 
 import json
 import random
@@ -26,7 +29,8 @@ def main() -> None:
 
     with torch.device(DEVICE):
         config = AutoConfig.from_pretrained(FOLDER / "model")
-        model = AutoModelForCausalLM.from_config(config, dtype=DTYPE)
+        dtype = sys.argv[2] if sys.argv[2:] else DTYPE
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     samples = rollout["prompts"] * rollout["group"]
     microbatch = max(n for n in range(1, MOST_ROWS_A_MICROBATCH + 1) if samples % n == 0)
     settings = GRPOConfig(
