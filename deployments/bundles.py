@@ -1,16 +1,30 @@
-"""Calls that are made at the same moment travel to a replica as one.
+"""Calls that are made at about the same moment travel to a replica as one.
 
-A call through Serve costs over a millisecond, which is more than a short group takes. Each result
-still comes back as soon as it is ready.
+A call through Serve costs over a millisecond, which is more than a short group takes. No result
+waits for the rest of its bundle.
 """
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 from types import SimpleNamespace
 from typing import Any
 
 from deployments.client import Plain, as_raised, call
 from runtime.errors import AntiphonError
+
+_SECONDS_APART = 0.02
+
+
+class _Pace:
+    """A message leaves at once, unless it closely follows another. Then it gathers company."""
+
+    _next = 0.0
+
+    async def wait(self) -> None:
+        if (early := self._next - time.monotonic()) > 0:
+            await asyncio.sleep(early)
+        self._next = time.monotonic() + _SECONDS_APART
 
 
 class TakesBundles:
@@ -25,9 +39,12 @@ class TakesBundles:
 
         places = {asyncio.create_task(one(given)): at for at, given in enumerate(arguments)}
         arguments.clear()  # Each is freed as its call ends.
+        pace = _Pace()
         try:
             while places:
-                done, _ = await asyncio.wait(places, return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait(places, return_when=asyncio.FIRST_COMPLETED)
+                await pace.wait()
+                done = [task for task in places if task.done()]
                 yield Plain({places.pop(task): task.result() for task in done})
         finally:
             for task in places:
@@ -42,6 +59,7 @@ class Bundling:
         self._handle, self._method = handle, method
         self._stream = handle.options(stream=True)
         self._open: _Bundle | None = None
+        self._pace = _Pace()
         self._sending: set[asyncio.Task[None]] = set()
 
     def __getattr__(self, method: str) -> Any:
@@ -56,7 +74,10 @@ class Bundling:
         return self._open.add(argument)
 
     async def _send(self, bundle: "_Bundle") -> None:
+        await self._pace.wait()
         self._open, bundle.sender = None, asyncio.current_task()
+        if not bundle.waiting:
+            return
         try:
             if len(bundle.arguments) == 1:
                 bundle.settle({0: await call(self._handle, self._method, bundle.arguments.pop())})

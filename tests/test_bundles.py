@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from deployments import apps
+from deployments import apps, bundles
 from deployments.bundles import Bundling
 from deployments.client import Local, Plain, call
 from runtime.errors import BusyError, ReplicaLostError
@@ -33,6 +33,23 @@ async def test_calls_in_one_bundle_end_apart_and_are_cancelled_together(handle):
     async with asyncio.timeout(30):
         while (await call(handle, "seen"))["waiting"]:
             await asyncio.sleep(0.05)
+
+
+async def test_calls_that_closely_follow_a_message_gather_and_are_not_sent_if_cancelled(
+    handle, monkeypatch
+):
+    async def ask(given):
+        answer = handle.answer.remote(given)
+        await asyncio.sleep(0.001)
+        return answer
+
+    monkeypatch.setattr(bundles, "_SECONDS_APART", 1)
+    handle = Bundling(apps.handle_of("echo"), "answer")
+    assert await asyncio.gather(*[await ask(given) for given in range(5)]) == [*range(5)]
+    assert (await call(handle, "seen"))["bundles"][-1] == 4
+    (await ask("wait")).cancel()
+    await asyncio.gather(*handle._sending)
+    assert not (await call(handle, "seen"))["waiting"]
 
 
 async def test_a_death_fails_every_call_of_its_bundle_that_has_not_ended(handle):
