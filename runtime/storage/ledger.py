@@ -4,7 +4,9 @@ import dataclasses
 import json
 import shutil
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import starmap
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +14,9 @@ from runtime.storage import group_file
 from runtime.storage.durable import Desk, flush
 from runtime.storage.staging import Staging
 from runtime.trajectory import Group, Output, Prompt, Trajectory
+
+# Each file waits for the disk twice.
+_WRITERS = 8
 
 
 def step_name(step: int) -> str:
@@ -70,8 +75,20 @@ class Ledger:
 
     def store_media(self, stem: str, group: Group) -> Group:
         """Writes the samples' media, and returns the group with its paths in its place."""
-        stored = (self._store(f"{stem}-{i}", sample) for i, sample in enumerate(group.samples))
-        return dataclasses.replace(group, samples=tuple(stored))
+        files: dict[Path, bytes] = {}
+
+        def without_media(index: int, sample: Trajectory) -> Trajectory:
+            made = sample.output
+            for suffix, media in (("mp4", made.video), ("png", made.image), ("wav", made.audio)):
+                if media:
+                    files[self._output / (path := f"{stem}-{index}.{suffix}")] = media.data
+                    return dataclasses.replace(sample, output=Output(made.text, media=path))
+            return sample
+
+        samples = tuple(starmap(without_media, enumerate(group.samples)))
+        with ThreadPoolExecutor(_WRITERS) as threads:
+            list(threads.map(self._desk.write_file, files, files.values()))
+        return dataclasses.replace(group, samples=samples)
 
     def begin_incarnation(self, restored: int) -> int:
         """Sets aside what weights past the restored step sampled, and numbers this start.
@@ -106,16 +123,6 @@ class Ledger:
                 if (room := room - self._media_sizes[folder]) < 0:
                     shutil.rmtree(folder)
                     del self._media_sizes[folder]
-
-    def _store(self, stem: str, sample: Trajectory) -> Trajectory:
-        made = sample.output
-        for suffix, media in (("mp4", made.video), ("png", made.image), ("wav", made.audio)):
-            if media:
-                self._desk.write_file(self._output / f"{stem}.{suffix}", media.data)
-                return dataclasses.replace(
-                    sample, output=Output(made.text, media=f"{stem}.{suffix}")
-                )
-        return sample
 
     def _file(self, entry: Entry) -> Path:
         return self._folder / f"{entry.stem}.group"
