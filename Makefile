@@ -24,13 +24,14 @@ lock: install
 	$(UV) pip compile --quiet pyproject.toml --all-extras --group dev --no-header --no-annotate -o requirements.lock
 
 # Bytecode is compiled now, or each of a run's processes would do it at its first import.
-.venv/installed: requirements.lock pyproject.toml
+.venv/installed: requirements.lock pyproject.toml .python-version
 	$(UV) --version || python3 -m pip install --quiet --target .venv/uv uv
-	$(UV) venv --quiet --allow-existing --python 3.12 .venv
+	$(UV) venv --quiet --allow-existing .venv
 	$(UV) pip sync --python $(BIN)/python --compile-bytecode requirements.lock
 	$(UV) pip install --python $(BIN)/python --quiet --no-deps --editable .
 	touch $@
 
+# The servers have no builds for our Python. Tests import only their Python files, which run on it.
 .venv/oracles: oracles.lock | .venv/installed
 	rm -rf $@
-	$(UV) pip install --python $(BIN)/python --quiet --no-deps --target $@ -r oracles.lock
+	$(UV) pip install --python $(BIN)/python --python-version 3.12 --quiet --no-deps --target $@ -r oracles.lock

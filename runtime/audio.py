@@ -49,7 +49,7 @@ class Audio:
 
         try:
             with av.open(io.BytesIO(data), "r") as clip:
-                rate, planar = clip.streams.audio[0].rate, av.AudioResampler("fltp")
+                rate, planar = clip.streams.audio[0].cctx.rate, av.AudioResampler("fltp")
                 frames = [f for frame in clip.decode(audio=0) for f in planar.resample(frame)]
             channels: Waveform = np.hstack([frame.to_ndarray() for frame in frames], dtype="f4")
         except (av.FFmpegError, IndexError, ValueError):

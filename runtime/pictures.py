@@ -57,7 +57,7 @@ class Video:
         file = io.BytesIO()
         with av.open(file, "w", format="mp4") as clip:
             picture = clip.add_stream("libx264", fps, _H264)
-            picture.height, picture.width = frames.shape[1:3]
+            picture.cctx.height, picture.cctx.width = frames.shape[1:3]
             if sound:
                 track = clip.add_stream("aac", sound[1], layout="stereo")
                 stereo = av.AudioFrame.from_ndarray(sound[0].copy(order="C"), "fltp", "stereo")

@@ -21,7 +21,7 @@ def linear(rows: Tensor, weight: Tensor) -> Tensor:
         return F.linear(rows, weight)
     if not (rows.requires_grad or weight.requires_grad):
         return product(rows, weight)
-    result: Tensor = _Linear.apply(rows, weight, total)  # type: ignore[no-untyped-call]
+    result: Tensor = _Linear.apply(rows, weight, total)
     return result
 
 

@@ -52,6 +52,9 @@ def test_the_trainer_matches_transformers_in_logprobs_and_gradients(sparse):
     expected.sum().backward()
     theirs = {}
     for name, parameter in reference.model.named_parameters():
+        if name.startswith(("model.audio_tower.", "model.visual.")):
+            continue
+        name = name.replace(".language_model.", ".")
         stem, _, last = name.rpartition(".")
         if last == "weight" and name.startswith(("model.", "lm_head.")):
             theirs[name] = parameter.grad

@@ -39,10 +39,10 @@ class World:
         )
         # Rank 0 waits for replicas under deadlines of their own, which must come first.
         longer = wait + timedelta(seconds=3 * refit.start_timeout + refit.drain_timeout)
-        self._control, self._verdicts = (
-            dist.new_group(backend="gloo", timeout=timeout) if self.size > 1 else None
-            for timeout in (wait, longer)
-        )
+        self._control, self._verdicts = self._group(wait), self._group(longer)
+
+    def _group(self, timeout: timedelta) -> Any:
+        return dist.new_group(backend="gloo", timeout=timeout) if self.size > 1 else None
 
     def gather[T](self, value: T) -> list[T]:
         values = [value] * self.size

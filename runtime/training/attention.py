@@ -38,7 +38,7 @@ class TreeLayout:
         """Takes and returns [tokens, heads, dim]."""
         inputs = *_rotate_both(queries, keys, self._cos, self._sin), values
         if queries.is_cuda:
-            attended: Tensor = TreeKernels.apply(*inputs, self._segments, self._tiles)  # type: ignore[no-untyped-call]
+            attended: Tensor = TreeKernels.apply(*inputs, self._segments, self._tiles)
             return attended
         return self._blocks.attend(*inputs)
 

@@ -16,7 +16,7 @@ KEPT_CHUNKS = {"cpu": 4, "cuda": 0}
 
 def cell_logprobs(hidden: Tensor, head: Tensor, targets: Tensor, temperature: float) -> Tensor:
     """From [steps, hidden] states and a [cells * choices, hidden] head, returns [steps, cells]."""
-    logprobs: Tensor = _Head.apply(hidden, head, targets, 1 / temperature)  # type: ignore[no-untyped-call]
+    logprobs: Tensor = _Head.apply(hidden, head, targets, 1 / temperature)
     return logprobs
 
 

@@ -1,5 +1,5 @@
 # /// script
-# requires-python = ">=3.12"
+# requires-python = ">=3.14"
 # dependencies = ["huggingface-hub", "numpy", "piper-tts", "soxr", "torch", "transformers"]
 # ///
 """Rewrites the speech recipe's data and model description: `uv run make_data.py`.
