@@ -1,5 +1,6 @@
 """Lets another process on the same device map a flat buffer."""
 
+import ctypes
 import mmap
 import os
 import pickle
@@ -13,6 +14,8 @@ from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
 from runtime.devices import gpu_uuid
 from runtime.refit.protocol import Descriptor, Entry, Link
+
+_CLOSE_ON_EXEC = 1
 
 
 def describe_process(device: torch.device, dtype: torch.dtype, cumem: str) -> Descriptor:
@@ -46,7 +49,8 @@ class SharedBuffer:
             self.link = Link("ipc", name, pickle.dumps(reduce_tensor(self.bytes)[1]))
         else:
             # An anonymous file, unlike one in /dev/shm, cannot outlive a killed process.
-            file = os.memfd_create("antiphon-refit")
+            # Python builds made for old systems, such as conda's, lack `os.memfd_create`.
+            file = ctypes.CDLL(None).memfd_create(b"antiphon-refit", _CLOSE_ON_EXEC)
             weakref.finalize(self, os.close, file)
             os.ftruncate(file, size)
             self.bytes = torch.frombuffer(mmap.mmap(file, size), dtype=torch.uint8)
