@@ -61,8 +61,13 @@ class Trained:
 def _write_adapter(trained: Trained, prefix: str, folder: Path) -> None:
     assert trained.lora
     pairs = adapters(trained.family.weights, trained.lora.rank)
+
+    def as_loaded(name: str) -> str:
+        """peft looks for transformers' modules, which moves the thinker's as it loads them."""
+        return name.removeprefix(prefix).replace("thinker.model.", "thinker.model.language_model.")
+
     tensors = {
-        f"base_model.model.{factor.name.removeprefix(prefix)}": trained.state.read(factor)
+        f"base_model.model.{as_loaded(factor.name)}": trained.state.read(factor)
         for pair in pairs.values()
         for factor in pair
     }
@@ -74,7 +79,7 @@ def _write_adapter(trained: Trained, prefix: str, folder: Path) -> None:
         "base_model_name_or_path": None if prefix else trained.base_name,
         "r": trained.lora.rank,
         "lora_alpha": trained.lora.alpha,
-        "target_modules": [name.removeprefix(prefix).removesuffix(".weight") for name in pairs],
+        "target_modules": [as_loaded(name).removesuffix(".weight") for name in pairs],
         "inference_mode": True,
     }
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=2))
