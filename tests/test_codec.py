@@ -49,6 +49,9 @@ def stock_higgs():
     model = HiggsAudioV2TokenizerModel(config).eval()
     for quantizer in model.quantizer.quantizers:
         quantizer.codebook.embed.normal_()
+    for name, tensor in model.acoustic_decoder.state_dict().items():
+        if name.endswith(("bias", "alpha")):  # They start as zeros and ones.
+            tensor += 0.1 * torch.randn_like(tensor)
     return model
 
 
