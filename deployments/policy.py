@@ -15,6 +15,7 @@ from runtime.errors import ReplicaLostError, TrajectoryError
 from runtime.imports import without_collections
 from runtime.refit.protocol import Bucket, Descriptor, Link
 from runtime.storage.staging import Staging
+from runtime.threads import in_thread
 from runtime.trajectory import Trajectory, Version
 from runtime.user_code import require_unedited
 
@@ -29,7 +30,7 @@ class Policy(TakesBundles):
     def __init__(self, spec: EngineSpec, code: Mapping[str, str]) -> None:
         listen_on_node_address()
         self._bound = Bound(spec.settings.concurrency, spec.settings.queue)
-        self._engine = asyncio.ensure_future(asyncio.to_thread(self._build, spec, code))
+        self._engine = asyncio.ensure_future(in_thread(self._build, spec, code))
         self._staged = Batcher(self._stage, _STAGED_TOGETHER)
         self._refit: str | None = None
         self._is_known = False

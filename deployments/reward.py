@@ -9,6 +9,7 @@ from runtime.bounds import Bound
 from runtime.imports import without_collections
 from runtime.rewards.base import Reward, Sample
 from runtime.rewards.settings import RewardSettings
+from runtime.threads import in_thread
 from runtime.trajectory import Score
 from runtime.user_code import require_unedited
 
@@ -20,7 +21,7 @@ class Scorer(TakesBundles):
         listen_on_node_address()
         self._bound = Bound(settings.concurrency, settings.queue)
         self._reward = asyncio.ensure_future(
-            asyncio.to_thread(_build, settings, device, deterministic, code)
+            in_thread(_build, settings, device, deterministic, code)
         )
 
     async def ready(self) -> None:

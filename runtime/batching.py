@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import Callable, Sequence
 
+from runtime.threads import in_thread
+
 
 class Batcher[Item, Result]:
     """Runs a blocking function of many items in a thread, one batch at a time.
@@ -43,7 +45,7 @@ class Batcher[Item, Result]:
 
     async def _run_batch(self, batch: dict[asyncio.Future[list[Result]], Sequence[Item]]) -> None:
         try:
-            results = await asyncio.to_thread(self._run, [i for c in batch.values() for i in c])
+            results = await in_thread(self._run, [i for c in batch.values() for i in c])
         except Exception as error:
             for future in batch:
                 if not future.done():

@@ -131,7 +131,8 @@ class Batch:
             if self._graphs:
                 self._graphs[self._size].replay()
             else:
-                self._step()
+                with torch.inference_mode():
+                    self._step()
         return self._table[: self._count].cpu().numpy().copy()
 
     def read(self, table: Table) -> list[tuple[Ids, Mask, Floats]]:
