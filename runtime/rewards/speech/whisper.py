@@ -3,13 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import batched
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import gelu, pad
 from torch.nn.utils.rnn import pad_sequence
 from transformers import (
@@ -25,6 +23,7 @@ from runtime.devices import fused, has_fast_bfloat16
 from runtime.errors import RewardError
 from runtime.models import load_whole, model_folder
 from runtime.rewards.speech.waveform import RATE, Speech, split_at_pauses, why_not_speech
+from runtime.rewards.speech.whisper_decoder import Decoding
 
 _FULL_WINDOW = 30 * RATE
 # Fast English is under 10 tokens a second; scripts spelled in bytes need several times more.
@@ -34,6 +33,7 @@ _BYTE_TOKENS_PER_SECOND = 64
 # Whisper's published rule: a piece is empty if it looks voiceless and its transcript is unsure.
 _NO_SPEECH_PROBABILITY = 0.6
 _UNSURE_LOGPROB = -1.0
+_KEPT_SHARE = 0.75
 
 
 class _Piece(NamedTuple):
@@ -54,7 +54,7 @@ class _Draft:
     logprob: float = 0.0
 
     def ended(self, end_token: int) -> bool:
-        return self.tokens[-1] == end_token or len(self.tokens) == self.limit
+        return end_token in self.tokens[-1:] or len(self.tokens) == self.limit
 
     @property
     def imagined(self) -> bool:
@@ -162,31 +162,29 @@ class Whisper:
         levels: Tensor = bands.clamp(min=1e-10).log10()
         return levels.maximum(levels.amax(dim=(1, 2), keepdim=True) - 8) / 4 + 1
 
-    # cuDNN's attention would be planned anew for every length and number of pieces.
-    @sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
     def _decode(self, encoded: Tensor, pieces: list[_Piece]) -> list[_Draft]:
-        """Unlike `generate`, gives each piece its own limit, and drops it once it has ended."""
-        decode = partial(self._model.model.decoder, use_cache=True)
-        prefixes = [self._prefix(piece.language) for piece in pieces]
-        output = decode(torch.tensor(prefixes, device=self._device), encoder_hidden_states=encoded)
-        voiceless = self._looks_voiceless(output.last_hidden_state[:, 0])
-        drafts = list(map(_Draft, map(self._token_limit, pieces), voiceless))
+        """Unlike `generate`, gives each piece its own limit, and drops those that have ended."""
+        prefixes = torch.tensor([self._prefix(p.language) for p in pieces], device=self._device)
+        limits = list(map(self._token_limit, pieces))
+        decoding = Decoding(self._model.model.decoder, encoded, prefixes.shape[1] + max(limits))
+        states = decoding.step(prefixes)
+        drafts = list(map(_Draft, limits, self._looks_voiceless(states[:, 0])))
         active, banned = drafts, self._banned_first
         while True:
-            logits = self._model.proj_out(output.last_hidden_state[:, -1]).float()
+            logits = self._model.proj_out(states[:, -1]).float()
             logprobs, best = logits.masked_fill(banned, -math.inf).log_softmax(-1).max(-1)
             for draft, token, logprob in zip(active, best.tolist(), logprobs.tolist(), strict=True):
-                draft.tokens.append(token)
-                draft.logprob += logprob
+                if not draft.ended(self._end):
+                    draft.tokens.append(token)
+                    draft.logprob += logprob
             going = [slot for slot, draft in enumerate(active) if not draft.ended(self._end)]
             if not going:
                 return drafts
-            cache, banned = output.past_key_values, self._banned
-            if len(going) < len(active):
-                kept = torch.tensor(going, device=self._device)
-                active, best, encoded = [active[slot] for slot in going], best[kept], encoded[kept]
-                cache.batch_select_indices(kept)
-            output = decode(best[:, None], encoder_hidden_states=encoded, past_key_values=cache)
+            # Dropping copies the cache of all the rest, which one piece less would not repay.
+            if len(going) <= _KEPT_SHARE * len(active):
+                decoding.keep(kept := torch.tensor(going, device=self._device))
+                active, best = [active[slot] for slot in going], best[kept]
+            states, banned = decoding.step(best[:, None]), self._banned
 
     def _looks_voiceless(self, first_states: Tensor) -> list[bool]:
         no_speech = self._generation["no_timestamps_token_id"] - 1
