@@ -16,7 +16,8 @@ from runtime.engines.threaded import ThreadedEngine
 from runtime.families.base import Family
 from runtime.trajectory import Trajectory
 
-_RENDER_BATCH = 128
+# Small enough that the first groups are scored while the rest are rendered.
+_RENDER_BATCH = 32
 
 
 class EmbeddedEngine(ThreadedEngine):
