@@ -38,8 +38,9 @@ def _keep_freed_memory() -> None:
 
 _CPU = torch.device("cpu")
 _MOST_THREADS = 16
+_COMPILED_ON = "cuda"
 # It would compile again for lengths past a threshold.
-_OPTIONS = {"triton.mix_order_reduction": False}
+_OPTIONS: dict[str, Any] = {"triton.mix_order_reduction": False}
 
 
 def grow_in_place() -> None:
@@ -72,26 +73,21 @@ def prepare_compiler() -> None:
     torch._dynamo.config.force_compile_during_fx_trace = True
 
 
-def fused[**P, R](
-    *by_rows: int, any_shape: bool = False, combine: bool = False
-) -> Callable[[Callable[P, R]], Callable[P, R]]:
+def fused[**P, R](*by_rows: int) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Compiles a function for GPU tensors, and leaves it eager for CPU ones.
 
     `by_rows` lists the arguments whose first dimension varies, so new lengths do not recompile.
-    With `any_shape` every dimension may vary, at some cost in speed. With `combine`, kernels
-    that do not depend on each other launch as one, which pays only where they are tiny.
     """
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         @functools.cache
         def compiled() -> Callable[..., Any]:
             prepare_compiler()
-            options: dict[str, Any] = _OPTIONS | {"combo_kernels": combine}
-            return torch.compile(function, dynamic=any_shape, fullgraph=True, options=options)
+            return torch.compile(function, dynamic=False, fullgraph=True, options=_OPTIONS)
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
-            if not args[0].is_cuda:
+            if args[0].device.type != _COMPILED_ON:
                 return function(*args, **kwargs)
             for index in by_rows:
                 torch._dynamo.maybe_mark_dynamic(args[index], 0)

@@ -206,6 +206,7 @@ def _launch(
         STEP=step,
         num_warps=warps,
         num_stages=stages,
+        enable_fp_fusion=True,
     )
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from runtime.config.engine import PAGE
 from runtime.engines.embedded.attention import Spans
+from runtime.engines.embedded.overlap import options, start_next, wait
 
 _PROGRAMS, _MOST_PARTS = 1024, 8
 _LAUNCH = {"num_warps": 4, "num_stages": 2}
@@ -37,7 +38,9 @@ def _attend(
     SLOTS: tl.constexpr,
     WIDTH: tl.constexpr,
     PAGE: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
+    start_next(OVERLAPS)
     tile, kv_head = tiles + tl.program_id(0) // KV_HEADS * 3, tl.program_id(0) % KV_HEADS
     span, first, count = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
     if count == 0:
@@ -47,11 +50,12 @@ def _attend(
     row, head, used = first + lane // RATIO, kv_head * RATIO + lane % RATIO, lane // RATIO < count
     inside = used[:, None] & (column < DIM)
     query_at = (row * KV_HEADS * RATIO + head)[:, None] * DIM + column
-    query = tl.load(queries + query_at, mask=inside, other=0.0)
     length = tl.load(lengths + row * 2 + span, mask=used, other=0).to(tl.int32)
     longest = tl.max(length)
     own_pages = pages + tl.load(starts + first * 2 + span) // PAGE
     part, parts = tl.program_id(1), tl.num_programs(1)
+    wait(OVERLAPS)
+    query = tl.load(queries + query_at, mask=inside, other=0.0)
 
     within = tl.arange(0, SLOTS)[:, None] * (KV_HEADS * DIM) + column
     peak = tl.full([LANES], -1e30, tl.float32)
@@ -89,7 +93,10 @@ def _merge(
     PARTS: tl.constexpr,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
+    start_next(OVERLAPS)
+    wait(OVERLAPS)
     head, column = tl.program_id(0) * HEADS + tl.arange(0, HEADS), tl.arange(0, WIDTH)
     part = head[:, None] * PARTS + tl.arange(0, PARTS)
     log_sum = tl.load(log_sums + part)
@@ -124,7 +131,10 @@ def attend_tiles(spans: Spans, queries: Tensor, keys: Tensor, values: Tensor) ->
         WIDTH=width,
         PAGE=PAGE,
         **_LAUNCH,
+        **options(keys.device),
     )
     merged, together = queries.new_empty((rows, heads * dim)), math.gcd(heads, 4)
-    _merge[(rows * heads // together,)](outputs, log_sums, merged, together, 2 * parts, dim, width)
+    _merge[(rows * heads // together,)](
+        outputs, log_sums, merged, together, 2 * parts, dim, width, **options(keys.device)
+    )
     return merged
