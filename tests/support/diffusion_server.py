@@ -24,7 +24,10 @@ from tests.support import diffusion_oracle as sglang
 
 _ROUTES = "sglang.multimodal_gen.runtime.entrypoints.post_training"
 schemas, encoding = sglang.load(f"{_ROUTES}.io_struct"), sglang.load(f"{_ROUTES}.utils")
-serializer = sglang.load("sglang.srt.utils.serialization").MultiprocessingSerializer
+serialization = sglang.load("sglang.srt.utils.serialization")
+serializer = serialization.MultiprocessingSerializer
+# Its loader reads a pickled tensor with the torch that it pins, 2.15, but not with ours.
+serialization._safe_load_torch_storage = torch.storage._load_from_bytes
 msgspec = sglang.load("msgspec")
 
 
