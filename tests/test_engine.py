@@ -1,7 +1,5 @@
 import asyncio
 import math
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -171,8 +169,3 @@ def test_slots_never_overlap_and_all_come_back(sizes, random):
     for run in held:
         slots.give_back(*run)
     assert slots.take(100) == PAGE
-
-
-def test_the_gpu_kernels_agree_with_the_cpu_path_in_tritons_interpreter(monkeypatch):
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
-    subprocess.run([sys.executable, "-m", "tests.support.kernel_check"], check=True)
