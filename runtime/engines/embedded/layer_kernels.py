@@ -180,9 +180,12 @@ def _room_for_programs(device: torch.device, dtype: torch.dtype) -> int:
 
 def add_and_norm(stream: Tensor, update: Tensor, weight: Tensor, eps: float) -> Tensor:
     normed, width = torch.empty_like(stream, dtype=weight.dtype), len(weight)
-    sizes = len(update), width, triton.next_power_of_2(width)
+    block = triton.next_power_of_2(width)
     _add_and_norm[(len(stream),)](
-        stream, update, weight, normed, eps, *sizes, num_warps=8, **options(stream.device)
+        *(stream, update, weight, normed, eps, len(update), width, block),
+        # A warp too many would repeat another's columns, and might read them once they are stored.
+        num_warps=min(triton.cdiv(block, 32), 8),
+        **options(stream.device),
     )
     return normed
 
