@@ -9,6 +9,7 @@ It needs an H200, 60 GB of disk and over five minutes.
 import argparse
 import gc
 import json
+import os
 import shutil
 import signal
 import sys
@@ -63,6 +64,7 @@ def round_trip(model: Path, copy: Path) -> None:
     """From the files into Megatron's layout, and back."""
     backend = "nccl" if DEVICE.type == "cuda" else "gloo"
     store = torch.distributed.HashStore()
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)
     start_megatron(DEVICE, ParallelSettings(), timeout=60)
     family = load_family(str(model))

@@ -25,7 +25,9 @@ class World:
         self.rank, self.size = context.get_world_rank(), context.get_world_size()
         if kind == "cuda":
             visible = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
-            torch.cuda.set_device(visible.index(str(ray.get_gpu_ids()[0])))
+            torch.cuda.set_device(index := visible.index(str(ray.get_gpu_ids()[0])))
+            # torch binds an NCCL group to this GPU, whichever is the current one.
+            os.environ["LOCAL_RANK"] = str(index)
         sharers = context.get_local_world_size()
         self.device = claim_device(kind, sharers=sharers, deterministic=settings.deterministic)
         self.timeout, refit = settings.train.timeout, settings.refit
