@@ -24,6 +24,10 @@ def main() -> None:
     except BrokenPipeError:  # As after `| head`. Exiting would flush, and fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
+    except OSError as error:
+        if error.filename is None:
+            raise
+        sys.exit(f"error: {error.filename}: {error.strerror}")
     except KeyboardInterrupt as signalled:
         print("\nstopped. The same command resumes from the last checkpoint.", file=sys.stderr)
         sys.exit(143 if isinstance(signalled, Terminated) else 130)

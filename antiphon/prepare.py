@@ -13,6 +13,7 @@ from runtime.data.rows import Rows, read_rows
 from runtime.data.sources import data_files
 from runtime.errors import SettingsError
 from runtime.imports import require
+from runtime.paths import exists
 from runtime.rewards.settings import RewardSettings
 from runtime.storage.checksums import fingerprint
 from runtime.trajectory import Ids
@@ -102,7 +103,7 @@ def fingerprints(settings: Settings, backend: Backend, *datasets: Dataset | None
         "data.eval": settings.data.eval,
         "sft.data": settings.sft and (settings.sft.data or settings.data.train),
     }
-    files = {key: [f for f in data_files(at) if f.exists()] for key, at in sources.items() if at}
+    files = {key: [f for f in data_files(at) if exists(f)] for key, at in sources.items() if at}
     voices = {f for data in datasets if data for i, f in data.voices.items() if i < _FIRST_ROWS}
     files["reference_audio"] = sorted(voices)
     files["model.path"] = backend.files(weights=not settings.model.random_weights)

@@ -19,6 +19,7 @@ from placement.plan import make_plan
 from placement.sharing import prove_shared, refuse_disposable
 from runtime.config.run import Settings
 from runtime.data.dataset import Dataset
+from runtime.paths import exists
 from runtime.storage.run_folder import RunFolder
 from runtime.user_code import require_unedited, source_file
 
@@ -54,7 +55,7 @@ def sft(settings: Settings) -> None:
     demonstrations = prepare.check_demonstrations(settings, backend)
     with explained(settings.output), ExitStack() as stack:
         folder = _claim(settings, stack, demonstrations[0] if demonstrations else None)
-        if not folder.warm_start.exists():
+        if not exists(folder.warm_start):
             folder.sft.cut_from(0)
             _join_cluster(settings, stack)
             plan = make_plan(settings, has_gpus=has_gpus())

@@ -24,6 +24,7 @@ from placement.plan import Plan, make_plan
 from runtime.config.run import Settings
 from runtime.errors import SettingsError, Terminated
 from runtime.imports import freeze_libraries
+from runtime.paths import exists
 from runtime.storage.run_folder import RunFolder
 from runtime.trackers import trackers
 from runtime.trajectory import Version
@@ -37,7 +38,7 @@ class Start:
     ) -> None:
         self._settings, self._inputs, self._folder, self._stack = settings, inputs, folder, stack
         self._name = run_name(settings)
-        self._demonstrations = None if folder.warm_start.exists() else inputs.demonstrations
+        self._demonstrations = None if exists(folder.warm_start) else inputs.demonstrations
 
     def train(self, *, is_private: bool) -> None:
         """`is_private` says that the cluster ends with the run."""
@@ -77,7 +78,7 @@ class Start:
         folder.rewind(restored)
         for file in folder.shortened_logs(restored):
             say(f"{file} is truncated or corrupt, so it will lack some steps before {restored}")
-        if not folder.warm_start.exists():
+        if not exists(folder.warm_start):
             folder.sft.cut_from(0)
         return Version(folder.ledger.begin_incarnation(restored), restored)
 

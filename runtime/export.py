@@ -15,6 +15,7 @@ from runtime.backends.base import Backend
 from runtime.config.run import Settings
 from runtime.errors import ModelError, RunFolderError, SettingsError
 from runtime.families.files import ORIGIN, read_json
+from runtime.paths import exists
 from runtime.storage import durable
 from runtime.storage.checksums import fingerprint
 from runtime.storage.run_folder import RunFolder
@@ -97,7 +98,7 @@ def open_checkpoint(settings: Settings, backend: Backend, choice: Choice) -> Exp
 
 
 def origin_of(folder: Path) -> Origin | None:
-    if not (file := folder / ORIGIN).is_file():
+    if not exists(file := folder / ORIGIN):
         return None
     match read_json(file):
         case {"format": 1, "run": str(run), "step": int(step), "base": str(base)} if step > 0:

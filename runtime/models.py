@@ -7,6 +7,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from runtime.errors import AntiphonError, ModelError
+from runtime.paths import exists
 
 _DESCRIPTION_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 
@@ -23,7 +24,7 @@ def model_folder(
 
     With `parts`, it downloads those subfolders instead of the top.
     """
-    if Path(name).is_dir():
+    if exists(Path(name)) and Path(name).is_dir():
         return Path(name)
     patterns = file_patterns(weights=weights, also=also)
     wanted = [f"{part}/{pattern}" for part in parts for pattern in patterns] or patterns
@@ -35,9 +36,9 @@ def model_folder(
 def load_whole(kind: Any, folder: Path, **options: Any) -> Any:
     """transformers would make up the tensors that the files lack, and only warn."""
     try:
-        model, report = kind.from_pretrained(
-            folder, trust_remote_code=False, output_loading_info=True, **options
-        )
+        # The folder's config may ask for an attention that is not installed, or is hub code.
+        options |= {"attn_implementation": None, "trust_remote_code": False}
+        model, report = kind.from_pretrained(folder, output_loading_info=True, **options)
     except (OSError, SafetensorError) as error:
         raise ModelError(f"cannot load {folder}: {' '.join(str(error).split())}") from None
     # Speech encoders use that vector only to train themselves, and many are published without it.
@@ -52,7 +53,7 @@ def from_hub(name: str, refusal: AntiphonError, **selection: Any) -> Path:
 
     try:
         return Path(snapshot_download(name, **selection))
-    except (errors.HFValidationError, errors.HfHubHTTPError, OSError) as error:
+    except (errors.HFValidationError, errors.HTTPError, OSError) as error:  # type: ignore[attr-defined]
         reason = str(error).strip().splitlines()[0]
         raise type(refusal)(
             f"{refusal} ({reason}). Check the name; for a gated one run `hf auth login`."

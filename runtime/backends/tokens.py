@@ -21,6 +21,7 @@ from runtime.errors import SettingsError
 from runtime.families import checkpoint
 from runtime.families.base import Family
 from runtime.families.text import Text
+from runtime.paths import exists
 from runtime.storage.checksums import fingerprint
 from runtime.storage.run_folder import RunFolder
 from runtime.training.layout import check_layout
@@ -142,7 +143,7 @@ class TokenBackend:
         new: Iterator[tuple[str, torch.Tensor]]
         if not isinstance(trained, Path):
             new = ((name, t.to(dtype)) for name, t in Trained(self.family, trained).weights())
-        elif (trained / "adapter_config.json").exists():
+        elif exists(trained / "adapter_config.json"):
             raise SettingsError(f"{trained} is only an adapter; evaluate its run instead")
         else:
             new = each(checkpoint.stored_weights(self.family, trained))

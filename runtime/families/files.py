@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from runtime.errors import ModelError, RunFolderError
+from runtime.paths import exists
 
 INDEX = "model.safetensors.index.json"
 ORIGIN = "antiphon.json"
@@ -50,7 +51,7 @@ class StoredTensors:
     """A folder's safetensors, read one at a time. Its index, if any, says which ones count."""
 
     def __init__(self, folder: Path) -> None:
-        index = read_json(folder / INDEX).get("weight_map") if (folder / INDEX).is_file() else None
+        index = read_json(folder / INDEX).get("weight_map") if exists(folder / INDEX) else None
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtypes: dict[str, torch.dtype] = {}
         """Of the floating-point tensors."""

@@ -16,6 +16,7 @@ from runtime.errors import DataError, ModelError
 from runtime.families.backbone import Backbone, Weight
 from runtime.families.base import Move, Renderer
 from runtime.families.files import read_json, reading
+from runtime.paths import exists
 from runtime.trajectory import Ids, Message, Output, Row
 
 
@@ -58,7 +59,7 @@ class Text:
         stated = [
             self.tokenizer.eos_token_id,
             self.config.get("eos_token_id"),
-            read_json(generation).get("eos_token_id") if generation.is_file() else None,
+            read_json(generation).get("eos_token_id") if exists(generation) else None,
         ]
         ids = [int(i) for entry in stated if entry is not None for i in np.ravel(entry)]
         if not ids:

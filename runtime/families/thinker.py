@@ -7,6 +7,7 @@ from typing import Any
 from runtime.errors import DataError, ModelError
 from runtime.families.files import read_json
 from runtime.families.text import Text
+from runtime.paths import exists
 from runtime.trajectory import Row
 
 _MEDIA = ("audio", "image", "video")
@@ -36,7 +37,7 @@ class Thinker(Text):
     @cached_property
     def tokenizer(self) -> Any:
         tokenizer, of_processor = super().tokenizer, self.folder / "chat_template.json"
-        if tokenizer.chat_template is None and of_processor.is_file():
+        if tokenizer.chat_template is None and exists(of_processor):
             tokenizer.chat_template = read_json(of_processor).get("chat_template")
         return tokenizer
 

@@ -10,6 +10,7 @@ from itertools import starmap
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from runtime.paths import exists
 from runtime.storage import group_file
 from runtime.storage.durable import Desk, flush
 from runtime.storage.staging import Staging
@@ -59,7 +60,7 @@ class Ledger:
 
     def seal(self, entry: Entry, group: Group, manifest: Sequence[Mapping[str, Any]] = ()) -> Group:
         """Makes the group durable, and returns it without its media. The first seal wins."""
-        if not self._file(entry).exists():
+        if not exists(self._file(entry)):
             group = self.store_media(f"media/{entry.stem}", group)
             about = {"prompt": group.prompt.id, "manifest": manifest}
             content = group_file.encode(group.samples, group.scores, about)
@@ -69,7 +70,7 @@ class Ledger:
         return Group(entry.step, entry.slot, group.prompt, *group_file.read(self._file(entry)))
 
     def find(self, entry: Entry, prompt: Prompt) -> Group | None:
-        if not (file := self._file(entry)).exists():
+        if not exists(file := self._file(entry)):
             return None
         return Group(entry.step, entry.slot, prompt, *group_file.read(file))
 

@@ -9,6 +9,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from runtime.paths import exists
 from runtime.storage.durable import Desk
 
 Line = Mapping[str, Any]
@@ -49,13 +50,13 @@ class Log:
 
     def cut_from(self, step: int) -> None:
         """Drops the lines of `step` and later, and one that a crash left unfinished."""
-        if self.file.exists():
+        if exists(self.file):
             end = next((end for end, line in self._backwards() if line["step"] < step), 0)
             self._desk.check()
             os.truncate(self.file, end)
 
     def _backwards(self) -> Iterator[tuple[int, Line]]:
-        if not self.file.exists() or not self.file.stat().st_size:
+        if not exists(self.file) or not self.file.stat().st_size:
             return
         with self.file.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as text:
             end = text.rfind(b"\n") + 1

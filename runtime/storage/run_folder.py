@@ -11,6 +11,7 @@ import yaml
 
 from runtime.config.run import Settings
 from runtime.errors import RunFolderError
+from runtime.paths import exists
 from runtime.storage.checkpoints import Checkpoints
 from runtime.storage.checksums import find_damage, write_manifest
 from runtime.storage.durable import Desk, make_folder
@@ -60,7 +61,7 @@ class RunFolder:
             try:
                 make_folder(self.path)
                 names = {path.name for path in self.path.iterdir()}
-                if names and ".lock" not in names and not self._inputs.exists():
+                if names and ".lock" not in names and not exists(self._inputs):
                     raise RunFolderError(f"{self.path} is not empty, and is not a run folder")
                 stack.enter_context(lease(self.path / ".lock"))
                 own = self.hand_over()
@@ -80,7 +81,7 @@ class RunFolder:
         return RunFolder(self.path, self.desk.hand_over())
 
     def settings(self) -> Settings:
-        if not self._config.exists():
+        if not exists(self._config):
             raise RunFolderError(f"{self.path} is not a run folder: it has no config.yaml")
         if (stored := _read(self._config)).get("format") != _FORMAT:
             raise RunFolderError(f"{self.path} needs a newer version of Antiphon")
@@ -133,12 +134,12 @@ class RunFolder:
     def check_warm_start(self) -> None:
         """It is read again as an adapter's base and as the KL reference, so damage would count."""
         manifest = self.warm_start / _WARM_START_MANIFEST
-        if self.warm_start.exists() and (problem := find_damage(manifest)):
+        if exists(self.warm_start) and (problem := find_damage(manifest)):
             raise RunFolderError(f"{problem}, and the run started from it. Restore it.")
 
     def adopt_warm_start(self, settings: Settings) -> Settings:
         """`antiphon sft` needs no `sft` section; a later run must still start from its model."""
-        if settings.sft or not self.warm_start.exists():
+        if settings.sft or not exists(self.warm_start):
             return settings
         return settings.model_copy(update={"sft": self.settings().sft})
 
@@ -159,7 +160,7 @@ class RunFolder:
     def _refuse_changes(self, config: dict[str, Any], inputs: Mapping[str, str]) -> None:
         """Only results bind: a run that failed at the start may be corrected freely."""
         has_trained = self.last_checkpoint or not self.ledger.is_empty
-        if not has_trained and not self.warm_start.exists():
+        if not has_trained and not exists(self.warm_start):
             self.evaluations.cut_from(0)
             return
         before = _flatten(self.settings().model_dump(mode="json"))
@@ -177,7 +178,7 @@ class RunFolder:
                 changes[key] = f"the content of {key} has changed"
             elif not config["accept_edited_code"]:
                 changes[key] = f"{key} was edited (accept_edited_code=true goes on regardless)"
-        if has_trained and config["sft"] and not self.warm_start.exists():
+        if has_trained and config["sft"] and not exists(self.warm_start):
             changes["sft"] = f"{self.warm_start}, which the run started from, is gone"
         if not has_trained:
             changes = {k: v for k, v in changes.items() if _is_under(k, ("model", "sft", "seed"))}

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from runtime.agents.capture import Record
 from runtime.errors import RunFolderError
+from runtime.paths import exists
 from runtime.storage.durable import Desk, create_file
 
 _FORMAT = 1
@@ -24,7 +25,7 @@ class Staging:
         """
         new = []
         for record in records:
-            if not (self.folder / record.key).exists():
+            if not exists(self.folder / record.key):
                 new.append(record)
             elif self.read(record.key) != record:
                 raise RunFolderError(f"another call is staged as {record.key}")
