@@ -82,6 +82,7 @@ def test_ctrl_c_leaves_nothing_and_the_resumed_run_equals_an_undisturbed_one(tmp
         wait_until(lambda: len(sealed(run, 4)) == 3 and len(lines(run, "metrics")) == 4)
         processes = [driver, *driver.children(recursive=True)]
         sockets = [socket for process in alive(processes) for socket in process.net_connections()]
+        assert not [p for p in alive(processes) if "resource_tracker" in str(p.cmdline())]
         os.killpg(driver.pid, signal.SIGINT)
         assert driver.wait(60) == 130
     assert not alive(processes)
