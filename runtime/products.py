@@ -10,7 +10,7 @@ _VECTORS = torch.backends.cpu.get_cpu_capability()
 # torch's own choice, MKL, leaves AMD's AVX-512 unused, and then has under half of oneDNN's speed.
 _MKL_IS_FAST = _VECTORS != "AVX512" or "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
 # oneDNN compiles a kernel for each shape, which a narrow matrix does not repay.
-_NARROWEST = 512
+_NARROWEST = 384
 _FEW_ROWS = 128
 
 

@@ -22,6 +22,7 @@ from runtime.audio import Waveform
 from runtime.devices import fused, has_fast_bfloat16
 from runtime.errors import RewardError
 from runtime.models import load_whole, model_folder
+from runtime.products import product
 from runtime.rewards.speech.waveform import RATE, Speech, split_at_pauses, why_not_speech
 from runtime.rewards.speech.whisper_decoder import Decoding
 
@@ -171,7 +172,7 @@ class Whisper:
         drafts = list(map(_Draft, limits, self._looks_voiceless(states[:, 0])))
         active, banned = drafts, self._banned_first
         while True:
-            logits = self._model.proj_out(states[:, -1]).float()
+            logits = product(states[:, -1].contiguous(), self._model.proj_out.weight).float()
             logprobs, best = logits.masked_fill(banned, -math.inf).log_softmax(-1).max(-1)
             for draft, token, logprob in zip(active, best.tolist(), logprobs.tolist(), strict=True):
                 if not draft.ended(self._end):
