@@ -73,17 +73,20 @@ def prepare_compiler() -> None:
     torch._dynamo.config.force_compile_during_fx_trace = True
 
 
-def fused[**P, R](*by_rows: int) -> Callable[[Callable[P, R]], Callable[P, R]]:
+def fused[**P, R](
+    *by_rows: int, any_shape: bool = False
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Compiles a function for GPU tensors, and leaves it eager for CPU ones.
 
     `by_rows` lists the arguments whose first dimension varies, so new lengths do not recompile.
+    With `any_shape` every dimension may vary, at some cost in speed.
     """
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         @functools.cache
         def compiled() -> Callable[..., Any]:
             prepare_compiler()
-            return torch.compile(function, dynamic=False, fullgraph=True, options=_OPTIONS)
+            return torch.compile(function, dynamic=any_shape, fullgraph=True, options=_OPTIONS)
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:

@@ -3,8 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
-from typing import Any
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,6 +13,7 @@ from transformers import (
     HiggsAudioV2TokenizerModel,
     MimiModel,
 )
+from transformers.models.dac.modeling_dac import Snake1d
 from transformers.models.mimi.modeling_mimi import MimiConv1d, MimiConvTranspose1d
 
 from runtime.audio import Waveform
@@ -77,8 +77,7 @@ def load_mimi(name: str, device: str | torch.device) -> Codec:
         raise ModelError(f"{name} does not pad as Mimi does: causally, and with zeros")
     for layer in model.decoder.decoder_seanet.modules():
         if isinstance(layer, MimiConv1d | MimiConvTranspose1d):
-            conv: Any = layer.conv
-            vars(layer)["forward"] = partial(_stock_way, _channels_last(conv), conv.bias)
+            vars(layer)["forward"] = _causal(layer.conv)
 
     def forward(codes: Tensor, frames: Tensor) -> Tensor:
         # Mimi is causal: padding on the right cannot reach a clip's own samples.
@@ -95,30 +94,19 @@ def load_mimi(name: str, device: str | torch.device) -> Codec:
     )
 
 
-def _stock_way(convolve: Callable[[Tensor], Tensor], bias: Tensor, x: Tensor, **_: None) -> Tensor:
-    return convolve(x.mT).add_(bias).mT
-
-
-def _channels_last(conv: nn.Conv1d | nn.ConvTranspose1d) -> Callable[[Tensor], Tensor]:
-    """The layer without its bias, on [clips, samples, channels], which is much faster.
-
-    One that does not pad is causal.
-    """
+def _causal(conv: nn.Conv1d | nn.ConvTranspose1d) -> Callable[..., Tensor]:
+    """The same layer with its channels last in memory, which is over twice as fast on a CPU."""
+    assert conv.bias is not None
     (stride,), (dilation,), weight = conv.stride, conv.dilation, conv.weight.detach()
     if conv.transposed:  # It is a plain one whose channels are `stride` samples side by side.
         weight = weight.unflatten(2, (-1, stride)).flip(2).permute(3, 1, 0, 2).flatten(0, 1)
-    outputs = len(weight)
-    if weight.is_cuda:  # cuDNN has no fast kernel for fewer than 8.
-        weight = nn.functional.pad(weight, (0, 0, 0, 0, 0, -outputs % 8))
     weight = weight[:, :, None].contiguous(memory_format=torch.channels_last)
-    own, reach = int(conv.padding[0]), (weight.shape[-1] - 1) * dilation
-    padding, first = (reach, own) if conv.transposed else (own or reach, 0)
+    bias, reach = conv.bias.detach().repeat(stride), (weight.shape[-1] - 1) * dilation
 
-    def forward(x: Tensor) -> Tensor:
-        rows = x.contiguous()[:, None].movedim(3, 1)
-        y = nn.functional.conv2d(rows, weight, padding=(0, padding), dilation=(1, dilation))
-        y = y[:, :outputs].movedim(1, 3).reshape(len(x), -1, conv.out_channels)
-        return y[:, first : first + x.shape[1] * stride]
+    def forward(x: Tensor, **_: None) -> Tensor:
+        x = x[:, :, None].contiguous(memory_format=torch.channels_last)
+        y = nn.functional.conv2d(x, weight, bias, padding=(0, reach), dilation=(1, dilation))
+        return y[:, :, 0, : x.shape[-1]].mT.reshape(len(x), -1, conv.out_channels).mT
 
     return forward
 
@@ -145,7 +133,7 @@ def load_higgs(tensors: Mapping[str, Tensor] | None, device: str | torch.device)
         codebooks=config.num_quantizers,
         samples_per_frame=config.hop_length,
         device=device,
-        forward=partial(_decode_masked, model, cache(_channels_last)),
+        forward=partial(_decode_masked, model),
     )
 
 
@@ -164,38 +152,28 @@ def higgs_config() -> HiggsAudioV2TokenizerConfig:
     )
 
 
-def _decode_masked(model: Any, fast: Callable[..., Any], codes: Tensor, frames: Tensor) -> Tensor:
-    """Higgs' convolutions look ahead, so each is shown zeros past a clip's end, as if alone.
-
-    Memory bounds its speed. So `x` lacks `bias`, which is added where `x` is read anyway.
-    """
+def _decode_masked(model: HiggsAudioV2TokenizerModel, codes: Tensor, frames: Tensor) -> Tensor:
+    """Higgs' convolutions look ahead, so each is shown zeros past a clip's end, as if alone."""
     count = codes.shape[-1]
     if codes.is_cuda:  # cuDNN takes longer to plan for a new length than to decode it.
         codes = nn.functional.pad(codes, (0, -count % _FRAME_STEP))
     decoder, longest = model.acoustic_decoder, codes.shape[-1]
-
-    def snake(layer: Any, x: Tensor, bias: Tensor) -> Tensor:
-        heard = within.repeat_interleave(x.shape[1] // longest)
-        return _snake(x.flatten(0, 1), heard, bias.detach(), layer.alpha.flatten()).view(x.shape)
-
     within = torch.arange(longest, device=codes.device) < frames[:, None]
-    x = model.fc2(model.quantizer.decode(codes.transpose(0, 1)).mT) * within[..., None]
-    x, bias = fast(decoder.conv1)(x), decoder.conv1.bias
-    for block in decoder.block:
-        x, bias = fast(block.conv_t1)(snake(block.snake1, x, bias)).contiguous(), block.conv_t1.bias
-        for unit in (block.res_unit1, block.res_unit2, block.res_unit3):
-            inner = fast(unit.conv1)(snake(unit.snake1, x, bias))
-            inner = snake(unit.snake2, inner, unit.conv1.bias)
-            x.flatten(0, 1).addmm_(inner.flatten(0, 1), unit.conv2.weight[..., 0].T)
-            bias = bias + unit.conv2.bias
-    samples: Tensor = fast(decoder.conv2)(snake(decoder.snake1, x, bias)) + decoder.conv2.bias
-    return samples[:, : count * model.config.hop_length, 0]
+    # Each convolution but the first follows a snake.
+    for layer in decoder.modules():
+        if isinstance(layer, Snake1d):
+            vars(layer)["forward"] = lambda x, alpha=layer.alpha: _snake(
+                x, alpha, frames * (x.shape[-1] // longest)
+            )
+    with decoder.conv1.register_forward_pre_hook(lambda _, given: given[0] * within[:, None]):
+        samples: Tensor = model.decode(codes, return_dict=False)
+    return samples[:, 0, : count * model.config.hop_length]
 
 
-@fused(0, 1)
-def _snake(x: Tensor, heard: Tensor, bias: Tensor, alpha: Tensor) -> Tensor:
-    x = x + bias
-    return (x + (alpha * x).sin().square() / (alpha + 1e-9)).where(heard[:, None], 0)
+@fused(any_shape=True)
+def _snake(x: Tensor, alpha: Tensor, lengths: Tensor) -> Tensor:
+    within = torch.arange(x.shape[-1], device=x.device) < lengths[:, None, None]
+    return (x + (alpha * x).sin().square() / (alpha + 1e-9)).where(within, 0)
 
 
 def check_tensors(tensors: Mapping[str, Tensor], shapes: Mapping[str, torch.Size]) -> None:
