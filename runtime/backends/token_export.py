@@ -60,11 +60,14 @@ class Trained:
 
 def _write_adapter(trained: Trained, prefix: str, folder: Path) -> None:
     assert trained.lora
-    pairs = adapters(trained.family.weights, trained.lora.rank)
+    family = trained.family
+    pairs = adapters(family.weights, trained.lora.rank)
 
     def as_loaded(name: str) -> str:
-        """peft looks for transformers' modules, which moves the thinker's as it loads them."""
-        return name.removeprefix(prefix).replace("thinker.model.", "thinker.model.language_model.")
+        """peft looks for transformers' modules, not for the checkpoint's tensors."""
+        if prefix:
+            return name.removeprefix(prefix)
+        return family.loaded_name(name) if isinstance(family, Text) else name
 
     tensors = {
         f"base_model.model.{as_loaded(factor.name)}": trained.state.read(factor)
@@ -72,7 +75,7 @@ def _write_adapter(trained: Trained, prefix: str, folder: Path) -> None:
         for factor in pair
     }
     save_tensors(tensors, folder / "adapter_model.safetensors")
-    is_causal_model = isinstance(trained.family, Text) and trained.family.prefix == prefix
+    is_causal_model = isinstance(family, Text) and family.prefix == prefix
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM" if is_causal_model else None,

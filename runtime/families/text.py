@@ -66,6 +66,10 @@ class Text:
             raise ModelError(f"{self.folder} names no eos_token_id, so no sample could end")
         return tuple(dict.fromkeys(ids))
 
+    def loaded_name(self, name: str) -> str:
+        """What transformers calls a tensor, once it has loaded the whole checkpoint."""
+        return name
+
     def is_unused(self, name: str) -> bool:
         return name == f"{self.prefix}lm_head.weight" or name.endswith(".rotary_emb.inv_freq")
 

@@ -41,6 +41,9 @@ class Thinker(Text):
             tokenizer.chat_template = read_json(of_processor).get("chat_template")
         return tokenizer
 
+    def loaded_name(self, name: str) -> str:
+        return name.replace("thinker.model.", "thinker.model.language_model.")
+
     def is_unused(self, name: str) -> bool:
         return self.is_frozen(name) or super().is_unused(name)
 
