@@ -1,13 +1,14 @@
 """The engine's forward pass: fused weights, a paged KV cache and no autograd."""
 
 from functools import partial
-from importlib import import_module
+from types import ModuleType
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from runtime.devices import fused
+from runtime.engines.embedded import layer as torch_steps
 from runtime.engines.embedded.attention import Spans, attention, in_cache
 from runtime.engines.embedded.layer import Layer
 from runtime.errors import SettingsError
@@ -29,7 +30,7 @@ class Decoder:
     ) -> None:
         shape = self._backbone = family.backbone
         self._choices = family.choices
-        self._steps = import_module(f"{__package__}.layer{'_kernels' * (device.type == 'cuda')}")
+        self._steps = _layer_steps(device)
         stack, mlp_roles = [], ["gate", "up", "down"]
         if shape.experts:
             _require_grouped_gemm(device, dtype)
@@ -110,6 +111,14 @@ class Decoder:
     def logits(self, hidden: Tensor) -> Tensor:
         """Returns [rows, cells, choices] in fp32."""
         return fp32_logits(hidden, self._outer["head"]).view(len(hidden), -1, self._choices)
+
+
+def _layer_steps(device: torch.device) -> ModuleType:
+    if device.type == "cuda":
+        from runtime.engines.embedded import layer_kernels
+
+        return layer_kernels
+    return torch_steps
 
 
 def _require_grouped_gemm(device: torch.device, dtype: torch.dtype) -> None:
