@@ -16,15 +16,15 @@ class Decoding:
         """Takes transformers' decoder, the encoder's states, and the most tokens of a piece."""
         self._decoder, self._heads, self._length = decoder, decoder.layers[0].self_attn.num_heads, 0
         self._heard = [
-            self._by_heads(project(encoded))
-            for layer in decoder.layers
-            for project in (layer.encoder_attn.k_proj, layer.encoder_attn.v_proj)
+            (self._by_heads(attention.k_proj(encoded)), self._by_heads(attention.v_proj(encoded)))
+            for attention in (layer.encoder_attn for layer in decoder.layers)
         ]
-        pieces, heads, _, width = self._heard[0].shape
+        pieces, heads, _, width = self._heard[0][0].shape
         self._said = encoded.new_empty((len(decoder.layers), 2, pieces, heads, longest, width))
 
     def keep(self, pieces: Tensor) -> None:
-        self._heard, self._said = [x[pieces] for x in self._heard], self._said[:, :, pieces]
+        self._heard = [(keys[pieces], values[pieces]) for keys, values in self._heard]
+        self._said = self._said[:, :, pieces]
 
     # cuDNN's attention would be planned anew for every length and number of pieces.
     @sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
@@ -33,16 +33,15 @@ class Decoding:
         decoder, new = self._decoder, slice(self._length, self._length + tokens.shape[1])
         self._length = new.stop
         states = decoder.embed_tokens(tokens) + decoder.embed_positions.weight[new]
-        for index, (layer, (keys, values)) in enumerate(
-            zip(decoder.layers, self._said, strict=True)
-        ):
+        layers = zip(decoder.layers, self._said, self._heard, strict=True)
+        for layer, (keys, values), heard in layers:
             normed = layer.self_attn_layer_norm(states)
             keys[:, :, new] = self._by_heads(layer.self_attn.k_proj(normed))
             values[:, :, new] = self._by_heads(layer.self_attn.v_proj(normed))
             said = keys[:, :, : new.stop], values[:, :, : new.stop]
             states += self._attend(layer.self_attn, normed, *said, is_causal=not new.start)
             normed = layer.encoder_attn_layer_norm(states)
-            states += self._attend(layer.encoder_attn, normed, *self._heard[2 * index :][:2])
+            states += self._attend(layer.encoder_attn, normed, *heard)
             states += layer.fc2(layer.activation_fn(layer.fc1(layer.final_layer_norm(states))))
         last: Tensor = decoder.layer_norm(states)
         return last
