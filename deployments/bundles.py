@@ -5,6 +5,7 @@ waits for the rest of its bundle.
 """
 
 import asyncio
+import math
 import time
 from collections.abc import AsyncIterator
 from types import SimpleNamespace
@@ -13,18 +14,19 @@ from typing import Any
 from deployments.client import Plain, as_raised, call
 from runtime.errors import AntiphonError
 
-_SECONDS_APART = 0.02
+_SECONDS_APART, _BURST = 0.02, 16
 
 
 class _Pace:
-    """A message leaves at once, unless it closely follows another. Then it gathers company."""
+    """A burst of messages leaves at once. Only a longer flood is slowed, to gather company."""
 
-    _next = 0.0
+    _next = -math.inf
 
     async def wait(self) -> None:
         if (early := self._next - time.monotonic()) > 0:
             await asyncio.sleep(early)
-        self._next = time.monotonic() + _SECONDS_APART
+        saved_since = time.monotonic() - (_BURST - 1) * _SECONDS_APART
+        self._next = max(self._next, saved_since) + _SECONDS_APART
 
 
 class TakesBundles:

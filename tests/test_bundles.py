@@ -44,12 +44,29 @@ async def test_calls_that_closely_follow_a_message_gather_and_are_not_sent_if_ca
         return answer
 
     monkeypatch.setattr(bundles, "_SECONDS_APART", 1)
+    monkeypatch.setattr(bundles, "_BURST", 1)
     handle = Bundling(apps.handle_of("echo"), "answer")
     assert await asyncio.gather(*[await ask(given) for given in range(5)]) == [*range(5)]
     assert (await call(handle, "seen"))["bundles"][-1] == 4
     (await ask("wait")).cancel()
     await asyncio.gather(*handle._sending)
     assert not (await call(handle, "seen"))["waiting"]
+
+
+async def test_only_a_flood_of_messages_is_slowed(monkeypatch):
+    clock, pace = [0.0], bundles._Pace()
+
+    async def sleep(seconds):
+        clock[0] += seconds
+
+    monkeypatch.setattr(bundles, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(bundles, "asyncio", SimpleNamespace(sleep=sleep))
+    for began in (0, 100):
+        clock[0], left = began, []
+        for _ in range(18):
+            await pace.wait()
+            left.append(clock[0] - began)
+        assert left == pytest.approx([0] * 16 + [0.02, 0.04], abs=1e-9)
 
 
 async def test_a_death_fails_every_call_of_its_bundle_that_has_not_ended(handle):
