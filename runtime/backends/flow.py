@@ -109,7 +109,9 @@ class FlowBackend:
         is_served = spec.settings.kind == "sglang-diffusion"
         device = torch.device(spec.device)
         if not spec.settings.is_attached:
-            device = claim_device(spec.device, deterministic=spec.deterministic)
+            device = claim_device(
+                spec.device, sharers=spec.sharers, deterministic=spec.deterministic
+            )
         flow = FlowSpec(
             self.family, spec.model, spec.flow, spec.lora, spec.seed, device, spec.takes_turns
         )

@@ -57,6 +57,11 @@ class EngineSpec:
     )
     """Of attached servers. Read where the spec is made. It is no setting, so is never stored."""
 
+    @property
+    def sharers(self) -> int:
+        """Replicas that compute on the same cores. With more threads than cores, all stall."""
+        return self.settings.replicas if self.device == "cpu" and self.shares_gpu else 1
+
 
 class Engine(Protocol):
     """Starts with no weights. A refit is `pause`, `load` for each bucket, then `resume`."""

@@ -22,7 +22,9 @@ _RENDER_BATCH = 32
 
 class EmbeddedEngine(ThreadedEngine):
     def __init__(self, family: Family, spec: EngineSpec) -> None:
-        self._device = claim_device(spec.device, deterministic=spec.deterministic)
+        self._device = claim_device(
+            spec.device, sharers=spec.sharers, deterministic=spec.deterministic
+        )
         self._dtype = compute_dtype(spec.model, spec.device)
         render = family.renderer(self._device, random_weights=spec.model.random_weights)
         self._render = Batcher(render, 1 if spec.deterministic else _RENDER_BATCH)

@@ -40,7 +40,8 @@ _BLOCK, _ROWS = 256, 8
 class MegatronEngine(ThreadedEngine):
     def __init__(self, family: Text, spec: EngineSpec) -> None:
         """Call it on a thread that has no running event loop."""
-        device, dtype = claim_device(spec.device), compute_dtype(spec.model, spec.device)
+        device = claim_device(spec.device, sharers=spec.sharers)
+        dtype = compute_dtype(spec.model, spec.device)
         if not parallel_state.is_initialized():
             store = torch.distributed.HashStore()
             backend = "nccl" if device.type == "cuda" else "gloo"
